@@ -1,0 +1,347 @@
+// What a program or the command line asks of the daemon. abi::call sends one and returns its Reply.
+//
+// A connection belongs to one process and opens at most one context. Handles are private to that
+// context, and 0 means none. A cookie is the program's own value, which events and completions
+// bring back.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+
+#include "abi/limits.hpp"
+#include "abi/rings.hpp"
+
+namespace uroce::abi {
+
+enum class Op : uint32_t {
+    list_devices,
+    hold,
+    status,
+    change_address,
+    set_link,
+    open_device,
+    join_context,
+    close_context,
+    map_chunk,
+    query_device,
+    query_port,
+    query_gids,
+    destroy,
+    alloc_pd,
+    register_region,
+    reregister_region,
+    alloc_window,
+    alloc_device_memory,
+    open_xrcd,
+    create_channel,
+    create_cq,
+    resize_cq,
+    create_srq,
+    modify_srq,
+    create_qp,
+    open_qp,
+    modify_qp,
+    query_qp,
+    create_ah,
+    change_membership,
+    first_cm = 0x100,
+};
+
+using Handle = uint32_t;
+using Name = char[IBV_SYSFS_NAME_MAX];
+struct Empty {};
+
+struct ListDevices {
+    static constexpr Op kOp = Op::list_devices;
+    struct Device {
+        Name name;
+        __be64 guid;
+    };
+    struct Reply {
+        uint32_t count;
+        Device devices[kMaxDevices];
+        char sysfs_root[IBV_SYSFS_PATH_MAX];  // a folder that stands in for /sys
+    };
+};
+
+// Keeps an on-demand daemon alive until this process has ended and this connection has closed.
+struct Hold {
+    static constexpr Op kOp = Op::hold;
+    using Reply = Empty;
+};
+
+// Returns a descriptor that reads as JSON.
+struct Status {
+    static constexpr Op kOp = Op::status;
+    using Reply = Empty;
+};
+
+struct ChangeAddress {
+    static constexpr Op kOp = Op::change_address;
+    using Reply = Empty;
+    Name device;  // empty for the first
+    uint8_t add;
+    uint8_t prefix_length;  // counted in the address's own family
+    uint16_t vlan;          // 0xffff for untagged
+    uint8_t ip[16];         // as a GID
+    uint8_t gateway[16];    // zero for none
+    uint8_t mac[6];         // zero for the device's
+};
+
+struct SetLink {
+    static constexpr Op kOp = Op::set_link;
+    using Reply = Empty;
+    Name device;  // empty for the first
+    uint8_t up;
+};
+
+struct ContextToken {
+    uint64_t secret[2];
+    bool operator==(const ContextToken&) const = default;
+};
+
+// Takes /proc/self/mem, if the program can open it. Returns the async event descriptor, then one
+// eventfd per worker.
+struct OpenDevice {
+    static constexpr Op kOp = Op::open_device;
+    Name device;
+    uint64_t probe_address;  // any readable byte, to see whether process_vm_readv works
+    struct Reply {
+        ContextToken token;
+        uint32_t workers;
+        Location doorbells;
+    };
+};
+
+// Lets a forked child use the context that it inherited, over a connection of its own. Regions
+// belong to the memory of the process that registers them. A context ends with its last
+// connection. Takes /proc/self/mem as OpenDevice does.
+struct JoinContext {
+    static constexpr Op kOp = Op::join_context;
+    using Reply = Empty;
+    ContextToken token;
+    uint64_t probe_address;
+};
+
+// Leaves the context. After the reply, the NIC no longer touches this process's memory.
+struct CloseContext {
+    static constexpr Op kOp = Op::close_context;
+    using Reply = Empty;
+};
+
+// Returns the file of one chunk of the arena. Chunks last as long as the context.
+struct MapChunk {
+    static constexpr Op kOp = Op::map_chunk;
+    uint32_t chunk;
+    struct Reply {
+        uint64_t size;
+    };
+};
+
+struct QueryDevice {
+    static constexpr Op kOp = Op::query_device;
+    using Reply = ibv_device_attr_ex;
+};
+
+struct QueryPort {
+    static constexpr Op kOp = Op::query_port;
+    using Reply = ibv_port_attr;
+};
+
+struct QueryGids {
+    static constexpr Op kOp = Op::query_gids;
+    struct Entry {
+        ibv_gid_entry entry;  // its GID is zero if the entry is empty
+        uint16_t vlan;        // 0xffff for untagged
+        uint8_t mac[6];
+    };
+    struct Reply {
+        Entry entries[kMaxGids];
+    };
+};
+
+// Ends any object, or fails with EBUSY while another uses it. Its unread events are withdrawn.
+struct Destroy {
+    static constexpr Op kOp = Op::destroy;
+    Handle handle;
+    struct Reply {
+        // How many events the program has read, and so must acknowledge.
+        uint32_t async_events;
+        uint32_t completion_events;
+        // A region was the target of kCqeCarriesPayload, which unpolled entries may still owe it.
+        uint8_t payloads_carried;
+    };
+};
+
+struct Created {
+    Handle handle;
+};
+
+struct AllocPd {
+    static constexpr Op kOp = Op::alloc_pd;
+    using Reply = Created;
+};
+
+// The key serves as both lkey and rkey. Its top 24 bits name the region or window.
+struct Keyed {
+    Handle handle;
+    uint32_t key;
+};
+
+// The program's side checks that the range is mapped with the rights that `access` needs.
+struct RegisterRegion {
+    static constexpr Op kOp = Op::register_region;
+    using Reply = Keyed;
+    Handle pd;
+    Handle device_memory;  // if set, `address` is an offset into it
+    uint32_t access;
+    uint64_t address;
+    uint64_t length;
+    uint64_t iova;
+};
+
+// Replaces all of a region's attributes, and keeps its key.
+struct ReregisterRegion {
+    static constexpr Op kOp = Op::reregister_region;
+    Handle region;
+    RegisterRegion attributes;
+    struct Reply {
+        uint8_t payloads_carried;  // as for Destroy
+    };
+};
+
+struct AllocWindow {
+    static constexpr Op kOp = Op::alloc_window;
+    using Reply = Keyed;
+    Handle pd;
+    uint32_t type;  // ibv_mw_type
+};
+
+struct AllocDeviceMemory {
+    static constexpr Op kOp = Op::alloc_device_memory;
+    uint64_t length;
+    struct Reply {
+        Handle handle;
+        Location location;
+    };
+};
+
+// Takes the file that names the domain, if there is one.
+struct OpenXrcd {
+    static constexpr Op kOp = Op::open_xrcd;
+    using Reply = Created;
+    int32_t open_flags;
+};
+
+// Returns a descriptor from which each read gives one Event.
+struct CreateChannel {
+    static constexpr Op kOp = Op::create_channel;
+    using Reply = Created;
+};
+
+struct CreateCq {
+    static constexpr Op kOp = Op::create_cq;
+    uint32_t entries;
+    Handle channel;
+    uint64_t cookie;
+    struct Reply {
+        Handle handle;
+        uint32_t entries;
+        CqLayout layout;
+    };
+};
+
+// Moves the unpolled entries to new rings, under the same indices. Nothing may poll meanwhile.
+struct ResizeCq {
+    static constexpr Op kOp = Op::resize_cq;
+    using Reply = CreateCq::Reply;
+    Handle cq;
+    uint32_t entries;
+};
+
+struct CreateSrq {
+    static constexpr Op kOp = Op::create_srq;
+    Handle pd;
+    Handle xrcd;  // with `cq`, for an XRC SRQ
+    Handle cq;
+    ibv_srq_attr attributes;
+    uint64_t cookie;
+    struct Reply {
+        Handle handle;
+        uint32_t number;
+        ibv_srq_attr attributes;
+        RingLayout ring;
+    };
+};
+
+// With an empty mask, a query. A resize moves entries as ResizeCq does; nothing may post meanwhile.
+struct ModifySrq {
+    static constexpr Op kOp = Op::modify_srq;
+    using Reply = CreateSrq::Reply;
+    Handle srq;
+    uint32_t mask;
+    ibv_srq_attr attributes;
+};
+
+struct CreateQp {
+    static constexpr Op kOp = Op::create_qp;
+    uint32_t type;  // ibv_qp_type
+    Handle pd;
+    Handle xrcd;
+    Handle send_cq;
+    Handle receive_cq;
+    Handle srq;
+    ibv_qp_cap capacities;
+    uint8_t signal_all;
+    uint64_t cookie;
+    struct Reply {
+        Handle handle;
+        uint32_t qpn;
+        uint32_t worker;
+        ibv_qp_cap capacities;
+        RingLayout send_queue;  // a queue that the QP lacks has no capacity
+        RingLayout receive_queue;
+    };
+};
+
+// Shares an XRC receive QP, which lasts until its last handle is destroyed.
+struct OpenQp {
+    static constexpr Op kOp = Op::open_qp;
+    using Reply = Created;
+    Handle xrcd;
+    uint32_t qpn;
+    uint64_t cookie;
+};
+
+// A move to RESET empties both queues and sets their indices to 0.
+struct ModifyQp {
+    static constexpr Op kOp = Op::modify_qp;
+    using Reply = Empty;
+    Handle qp;
+    uint32_t mask;
+    ibv_qp_attr attributes;
+};
+
+struct QueryQp {
+    static constexpr Op kOp = Op::query_qp;
+    using Reply = ibv_qp_attr;
+    Handle qp;
+};
+
+struct CreateAh {
+    static constexpr Op kOp = Op::create_ah;
+    using Reply = Keyed;
+    Handle pd;
+    ibv_ah_attr attributes;
+};
+
+struct ChangeMembership {
+    static constexpr Op kOp = Op::change_membership;
+    using Reply = Empty;
+    Handle qp;
+    uint8_t attach;
+    ibv_gid group;
+};
+
+}  // namespace uroce::abi

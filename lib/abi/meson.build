@@ -1,0 +1,6 @@
+abi_needs = [base, ibverbs.partial_dependency(compile_args: true)]
+abi = declare_dependency(
+    link_with: static_library('abi', 'socket.cpp', dependencies: abi_needs,
+        gnu_symbol_visibility: 'hidden'),
+    dependencies: abi_needs,
+)

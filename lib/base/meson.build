@@ -1,0 +1,1 @@
+base = declare_dependency(include_directories: '..', dependencies: [fmt, threads])

@@ -1,0 +1,20 @@
+catch2 = dependency('catch2')
+rapidcheck = cpp.find_library('rapidcheck')
+
+# Tests compile faster without optimisation, and the libraries under test keep theirs.
+test_options = ['optimization=0']
+testing = declare_dependency(
+    link_with: static_library('test-main', 'support/main.cpp', dependencies: catch2,
+        override_options: test_options),
+    include_directories: '.',
+    compile_args: '-DUROCE_TEST_DATA="@0@"'.format(meson.current_source_dir() / 'data'),
+    dependencies: [catch2, rapidcheck, wire],
+)
+
+subdir('wire')
+subdir('addressing')
+subdir('config')
+subdir('memory')
+subdir('transport')
+subdir('cm')
+subdir('net')
