@@ -1,0 +1,5 @@
+memory = declare_dependency(
+    link_with: static_library('memory', 'dma.cpp', 'keys.cpp', 'process_memory.cpp',
+        dependencies: abi),
+    dependencies: abi,
+)

@@ -60,6 +60,8 @@ private:
 };
 
 inline constexpr uint16_t kDefaultPkey = 0xffff;
+// Ours is a full member's, so a limited member's matches too.
+constexpr bool matches_default_pkey(uint16_t pkey) { return (pkey | 0x8000) == kDefaultPkey; }
 inline constexpr uint32_t kGsiQkey = 0x80010000;
 inline constexpr uint32_t kMaxMessage = 1U << 31;
 

@@ -1,0 +1,84 @@
+// Copies between frames and programs' memory. A system call costs as much as four full frames, so
+// copies are queued and made together, in order.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "memory/address_space.hpp"
+
+namespace uroce::memory {
+
+class DmaClient;
+
+// Says whose copy this is. The client alone knows what the numbers mean.
+struct Ticket {
+    DmaClient* client = nullptr;
+    uint32_t sequence = 0;
+    uint16_t position = 0;
+    uint8_t purpose = 0;
+};
+
+class DmaClient {
+public:
+    // Called from Dma::flush, which then skips the rest of this client's copies.
+    virtual void copy_failed(const Ticket& ticket) = 0;
+
+protected:
+    ~DmaClient() = default;
+};
+
+struct Atomic {
+    bool compare_and_swap = false;  // otherwise fetch and add
+    uint64_t compare = 0;
+    uint64_t operand = 0;
+    uint64_t original = 0;  // the result
+};
+
+// Whatever a call refers to must stay where it is until the next flush.
+class Dma {
+public:
+    // Whether one more packet's copies fit, however it is scattered.
+    bool has_room() const { return size_ + kMostPerPacket <= copies_.size(); }
+
+    void read(Place from, std::span<uint8_t> to, const Ticket& ticket) {
+        copies_[size_++] = {from, to.data(), static_cast<uint32_t>(to.size()), Kind::read, ticket};
+    }
+    void write(Place to, std::span<const uint8_t> from, const Ticket& ticket) {
+        copies_[size_++] = {to, const_cast<uint8_t*>(from.data()),
+                            static_cast<uint32_t>(from.size()), Kind::write, ticket};
+    }
+    void atomic(Place word, Atomic& operation, const Ticket& ticket) {
+        copies_[size_++] = {word, &operation, sizeof(uint64_t), Kind::atomic, ticket};
+    }
+    // Makes the final word of the latest write land after the rest of it. One block copy stores
+    // its bytes in any order, and programs poll on the end of a message.
+    void land_last_word_last();
+
+    void flush();
+
+private:
+    static constexpr size_t kCapacity = 512;
+    static constexpr size_t kMostPerPacket = 40;
+
+    enum class Kind : uint8_t { read, write, atomic, skipped };
+    struct Copy {
+        Place place;
+        void* local;
+        uint32_t size;
+        Kind kind;
+        Ticket ticket;
+    };
+
+    // Each returns how many copies succeeded.
+    size_t run(std::span<const Copy> copies);
+    size_t run_atomics(std::span<const Copy> copies);
+
+    std::array<Copy, kCapacity> copies_;
+    std::array<iovec, kCapacity> local_;
+    std::array<iovec, kCapacity> remote_;
+    size_t size_ = 0;
+};
+
+}  // namespace uroce::memory

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <atomic>
+
+#include "base/fd.hpp"
+#include "memory/address_space.hpp"
+
+namespace uroce::memory {
+
+// Reaches another process with process_vm_readv and process_vm_writev where that gives it nothing
+// that it lacks, and otherwise through the /proc/self/mem that it opened itself.
+class ProcessMemory final : public AddressSpace {
+public:
+    // Throws if neither way can read the byte at `probe_address`.
+    ProcessMemory(const ucred& process, Fd memory_file, uint64_t probe_address);
+
+    size_t transfer(Direction direction, std::span<const iovec> local,
+                    std::span<const iovec> remote) override;
+
+    // Makes every later transfer fail, since the PID may come to mean another process.
+    void revoke() { revoked_ = true; }
+
+private:
+    bool can_read(uint64_t address);
+    size_t transfer_by_file(Direction direction, std::span<const iovec> local,
+                            std::span<const iovec> remote) const;
+
+    pid_t pid_;
+    Fd file_;
+    std::atomic<bool> revoked_ = false;
+};
+
+}  // namespace uroce::memory

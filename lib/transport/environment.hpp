@@ -1,0 +1,59 @@
+// All that a QP knows of the world outside itself.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "addressing/path.hpp"
+#include "base/slot_table.hpp"
+#include "base/time.hpp"
+#include "memory/dma.hpp"
+#include "memory/keys.hpp"
+#include "transport/completions.hpp"
+#include "transport/counters.hpp"
+#include "transport/frame_batch.hpp"
+#include "transport/receive_queue.hpp"
+
+namespace uroce::transport {
+
+class Qp;
+
+struct AddressHandle {
+    uint32_t number = 0;
+    memory::PdId pd{};
+    addressing::Path path;
+};
+
+// One device's objects by number, shared by all workers.
+struct DeviceTables {
+    SlotTable<Qp> qps{abi::kMaxQps, "QPs"};
+    SlotTable<ReceiveQueue> srqs{abi::kMaxSrqs, "SRQs"};
+    SlotTable<AddressHandle> address_handles{abi::kMaxAhs, "address handles"};
+    memory::KeyTable keys;
+    std::atomic<wire::Mtu> active_mtu{wire::Mtu(IBV_MTU_4096)};
+};
+
+// A receive completion whose data is still queued for DMA, which may yet fail.
+struct PendingReceive {
+    const void* receiver;
+    CompletionQueue* queue;
+    abi::Cqe* entry;
+};
+
+// One worker's share of one device.
+struct Environment {
+    Environment(const DeviceTables& tables, unsigned worker)
+        : tables(tables), completions(worker) {}
+
+    const DeviceTables& tables;
+    Time now;
+    memory::Dma dma;
+    FrameBatch frames;
+    CompletionBatch completions;
+    std::vector<PendingReceive> pending_receives;
+    Counters counters;
+
+    bool can_send() const { return frames.has_room() && dma.has_room(); }
+};
+
+}  // namespace uroce::transport

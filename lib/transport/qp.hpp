@@ -1,0 +1,67 @@
+// A queue pair: its state machine, and the checks that come before either half sees a packet.
+#pragma once
+
+#include <map>
+
+#include "transport/qp_context.hpp"
+#include "transport/requester.hpp"
+#include "transport/responder.hpp"
+
+namespace uroce::transport {
+
+// An ibv_modify_qp call, with the paths that its address vectors resolved to.
+struct Modification {
+    ibv_qp_attr attributes{};
+    uint32_t mask = 0;
+    addressing::Path path;
+    addressing::Path alternate_path;
+};
+
+// Belongs to one Engine, and is used only through it.
+class Qp {
+public:
+    Qp(Environment& env, unsigned worker, QpSetup setup);
+
+    ibv_qp_type type() const { return context_.setup.type; }
+    ibv_qp_state state() const { return context_.state(); }
+
+    const uint32_t number;
+    const unsigned worker;
+
+private:
+    friend class Engine;
+
+    void modify(const Modification& change);
+    void check_migration(const Modification& change) const;
+    ibv_qp_attr query();
+
+    void receive(const wire::Packet& packet, uint8_t gid_index);
+    bool admits(const wire::Packet& packet, const wire::OpcodeInfo& info);
+    bool follows_path(const wire::Packet& packet);
+    bool transmit(unsigned quantum);
+    bool has_work() { return responder_.has_work() || requester_.has_work(); }
+    void settle();
+    // Asks the program to ring for new work. False if some came before it could know.
+    bool request_doorbell();
+
+    QpContext context_;
+    Requester requester_;
+    Responder responder_;
+    bool established_ = false;
+    bool reports_drain_ = false;
+    bool peer_is_armed_ = false;
+
+    // The engine's bookkeeping.
+    using Timers = std::multimap<Time, Qp*>;
+    bool ready_ = false;
+    bool touched_ = false;
+    bool watched_ = false;
+    Qp* previous_ready_ = nullptr;
+    Qp* next_ready_ = nullptr;
+    Qp* next_touched_ = nullptr;
+    // Empty while the node is in the engine's timers, at `timer_`. Reusing it avoids allocation.
+    Timers::node_type idle_timer_;
+    Timers::iterator timer_;
+};
+
+}  // namespace uroce::transport

@@ -1,0 +1,74 @@
+// What a QP's requester and responder share.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <atomic>
+
+#include "transport/environment.hpp"
+
+namespace uroce::transport {
+
+// Fixed when the QP is created.
+struct QpSetup {
+    uint32_t number = 0;
+    ibv_qp_type type = IBV_QPT_RC;
+    memory::PdId pd{};
+    bool signal_all = false;
+    uint64_t cookie = 0;
+    abi::Ring send_ring;
+    abi::Ring receive_ring;
+    ReceiveQueue* srq = nullptr;
+    const void* xrc_domain = nullptr;
+    CompletionQueue* send_cq = nullptr;
+    CompletionQueue* receive_cq = nullptr;
+    RaiseEvent raise;
+};
+
+class QpContext {
+public:
+    QpContext(Environment& env, QpSetup setup);
+
+    // The control plane may read the state at any time.
+    ibv_qp_state state() const { return state_.load(std::memory_order_relaxed); }
+    void set_state(ibv_qp_state state) { state_.store(state, std::memory_order_relaxed); }
+    bool is_reliable() const {
+        return service == wire::Service::rc || service == wire::Service::xrc;
+    }
+    memory::Accessor accessor() const { return {setup.pd, setup.number}; }
+    wire::Mtu mtu() const { return wire::Mtu(attributes.path_mtu); }
+
+    // The BTH fields that every packet to the peer has.
+    wire::Headers headers(wire::Operation operation, wire::Psn psn) const {
+        return {.opcode = wire::opcode(service, operation),
+                .migrated = attributes.path_mig_state == IBV_MIG_MIGRATED,
+                .destination_qp = wire::Qpn{attributes.dest_qp_num},
+                .psn = psn};
+    }
+
+    // Returns the entry. If the CQ has overrun there is none, and the QP is broken.
+    abi::Cqe* complete(CompletionQueue& queue, abi::Cqe& completion, bool solicited) {
+        completion.qpn = setup.number;
+        completion.timestamp = env.now.time_since_epoch().count();
+        abi::Cqe* entry = env.completions.add(queue, completion, solicited);
+        if (!entry) break_down();
+        return entry;
+    }
+
+    // For errors that no completion can report.
+    void break_down();
+    // Makes the alternate path the primary one.
+    void migrate();
+
+    Environment& env;
+    const QpSetup setup;
+    const wire::Service service;
+    ibv_qp_attr attributes{};
+    addressing::Path path;
+    addressing::Path alternate_path;
+
+private:
+    std::atomic<ibv_qp_state> state_ = IBV_QPS_RESET;
+};
+
+}  // namespace uroce::transport

@@ -1,0 +1,128 @@
+#include "transport/replies.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace uroce::transport {
+
+using wire::Operation;
+
+void Replies::reset(uint32_t depth) {
+    answers_.clear();
+    added_ = remembered_ = oldest_due_ = 0;
+    syndrome_.reset();
+    deepen(depth);
+}
+
+// Rounds up as hardware and Soft-RoCE do, since their requesters count on it.
+void Replies::deepen(uint32_t depth) {
+    if (depth <= answers_.size()) return;
+    std::vector<Answer> deeper(std::bit_ceil(depth));
+    for (uint32_t index = oldest(); index != added_; ++index)
+        deeper[index & (deeper.size() - 1)] = at(index);
+    answers_ = std::move(deeper);
+}
+
+Answer* Replies::add() {
+    if (remembered_ < answers_.size()) {
+        ++remembered_;
+    } else if (answers_.empty() || !at(oldest()).sent_whole) {
+        return nullptr;
+    } else {
+        // The peer has moved on, so it no longer needs a repeat that it asked for.
+        at(oldest()).cancel();
+        skip_sent();
+    }
+    return &(at(added_++) = {});
+}
+
+bool Replies::repeat(const wire::Headers& duplicate, wire::Kind kind) {
+    for (uint32_t index = added_; index-- != oldest();) {
+        Answer& answer = at(index);
+        const uint32_t packet = duplicate.psn.since(answer.first_psn);
+        if (packet >= answer.packets) continue;
+
+        const uint32_t offset = packet * qp_.mtu().bytes();
+        if (kind != answer.kind) return false;
+        if (kind == wire::Kind::read &&
+            (duplicate.rkey != answer.rkey || duplicate.address != answer.address + offset ||
+             duplicate.length > answer.length - offset))
+            return false;
+        const uint32_t length = kind == wire::Kind::read ? offset + duplicate.length : 0;
+        // What is still due stays due: this duplicate may be a stale one.
+        answer.due_length = answer.is_due() ? std::max(answer.due_length, length) : length;
+        if (!answer.is_due() || packet <= answer.next) answer.start = answer.next = packet;
+        answer.end = qp_.mtu().packets(answer.due_length);
+        if (added_ - index > added_ - oldest_due_) oldest_due_ = index;
+        skip_sent();
+        return true;
+    }
+    return false;
+}
+
+void Replies::cancel_from(wire::Psn psn) {
+    for (uint32_t index = oldest_due_; index != added_; ++index) {
+        Answer& answer = at(index);
+        if (!(answer.first_psn + answer.packets - 1).before(psn)) answer.cancel();
+    }
+    skip_sent();
+}
+
+void Replies::skip_sent() {
+    while (answers_due() && !at(oldest_due_).is_due()) ++oldest_due_;
+}
+
+std::optional<wire::Psn> Replies::send_answers(unsigned quantum) {
+    for (; quantum > 0 && answers_due() && qp_.env.can_send(); --quantum) {
+        Answer& answer = at(oldest_due_);
+        if (answer.kind == wire::Kind::atomic) {
+            send_atomic_response(answer);
+        } else if (!send_read_response(answer)) {
+            return answer.first_psn + answer.next;
+        }
+        answer.sent_whole |= ++answer.next == answer.packets;
+        skip_sent();
+    }
+    return std::nullopt;
+}
+
+bool Replies::send_read_response(Answer& answer) {
+    Environment& env = qp_.env;
+    const bool first = answer.next == answer.start;
+    const bool last = answer.next + 1 == answer.end;
+    const uint32_t offset = answer.next * qp_.mtu().bytes();
+    const uint32_t size = last ? answer.due_length - offset : qp_.mtu().bytes();
+    const memory::Translation from =
+        env.tables.keys.translate({answer.pd, qp_.setup.number}, answer.rkey,
+                                  answer.address + offset, size, IBV_ACCESS_REMOTE_READ);
+    if (size > 0 && !from) return false;
+
+    Operation operation = last ? Operation::read_response_last : Operation::read_response_middle;
+    if (first) operation = last ? Operation::read_response_only : Operation::read_response_first;
+    wire::Headers headers = qp_.headers(operation, answer.first_psn + answer.next);
+    headers.syndrome = wire::Syndrome::ack;
+    headers.msn = answer.msn;
+    const memory::Ticket ticket{&reader_, headers.psn.value(), env.frames.size(), purpose_};
+    const wire::MutableBytes payload = env.frames.add(qp_.path, headers, size, this);
+    if (size > 0) env.dma.read(from.place, payload, ticket);
+    return true;
+}
+
+void Replies::send_atomic_response(const Answer& answer) {
+    wire::Headers headers = qp_.headers(Operation::atomic_acknowledge, answer.first_psn);
+    headers.syndrome = wire::Syndrome::ack;
+    headers.msn = answer.msn;
+    headers.original = answer.atomic.original;
+    qp_.env.frames.add(qp_.path, headers, 0, this);
+}
+
+void Replies::send_acknowledgement(wire::Psn expected, uint32_t msn) {
+    if (!syndrome_ || answers_due() || !qp_.env.can_send()) return;
+    wire::Headers headers =
+        qp_.headers(Operation::acknowledge, expected - (wire::is_ack(*syndrome_) ? 1 : 0));
+    headers.syndrome = *std::exchange(syndrome_, std::nullopt);
+    headers.msn = msn;
+    qp_.env.frames.add(qp_.path, headers, 0, this);
+}
+
+}  // namespace uroce::transport

@@ -1,0 +1,246 @@
+#include "transport/requester.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace uroce::transport {
+
+using wire::Kind;
+using wire::Service;
+
+void Requester::start(wire::Psn first) {
+    unassigned_psn_ = first;
+    resume();
+}
+
+void Requester::resume() {
+    refill_retries();
+    if (!is_drained()) return;
+    acked_ = cursor_ = queue_.fetched();
+    unacked_psn_ = cursor_psn_ = unsent_psn_ = unassigned_psn_;
+    window_ = kWidestWindow;
+    reads_in_flight_ = 0;
+    recovering_ = awaiting_receiver_ = false;
+    deadline_ = kNever;
+    failure_.reset();
+}
+
+void Requester::reset() {
+    queue_.reset();
+    start({});
+}
+
+bool Requester::has_work() {
+    if (!may_send()) return false;
+    if (cursor_ != queue_.fetched()) return !must_wait(queue_[cursor_]);
+    return qp_.state() == IBV_QPS_RTS && queue_.has_room() && queue_.has_new();
+}
+
+bool Requester::transmit(unsigned quantum) {
+    for (; quantum > 0 && qp_.env.can_send(); --quantum) {
+        if (!has_work()) return false;
+        if (cursor_ == queue_.fetched() && (!fetch() || must_wait(queue_[cursor_]))) return false;
+
+        const Request& request = queue_[cursor_];
+        if (request.verb->is_local()) {
+            run_local(request);
+        } else if (request.verb->awaits_response()) {
+            send_read_or_atomic(request);
+        } else if (qp_.service == Service::ud) {
+            send_datagram(request);
+        } else {
+            send_data(request);
+        }
+    }
+    return true;
+}
+
+bool Requester::may_send() {
+    const ibv_qp_state state = qp_.state();
+    if (state != IBV_QPS_RTS && state != IBV_QPS_SQD) return false;
+    if (failure_ && static_cast<int32_t>(cursor_ - failure_->index) >= 0) return false;
+    return !awaiting_receiver_ && cursor_psn_.since(unacked_psn_) < window_;
+}
+
+bool Requester::fetch() {
+    const ibv_wc_status status = queue_.fetch(qp_.service);
+    Request& request = queue_[cursor_];
+    request.first_psn = unassigned_psn_;
+    request.packets = 0;
+    if (status != IBV_WC_SUCCESS) {
+        fail(cursor_, status);
+        return false;
+    }
+    if (!request.verb->is_local())
+        request.packets = qp_.service == Service::ud ? 1 : qp_.mtu().packets(request.wqe.length);
+    unassigned_psn_ = request.end_psn();
+    return true;
+}
+
+bool Requester::must_wait(const Request& request) const {
+    // Binding or invalidating must not overtake a request that may be sent again.
+    if (request.verb->is_local()) return acked_ != cursor_;
+    if (request.first_psn != unsent_psn_) return false;
+    if (request.wqe.flags & abi::kSendFence) return reads_in_flight_ > 0;
+    return request.verb->awaits_response() &&
+           reads_in_flight_ >= std::max<uint32_t>(qp_.attributes.max_rd_atomic, 1);
+}
+
+void Requester::run_local(const Request& request) {
+    const abi::SendWqe& wqe = request.wqe;
+    const memory::KeyTable& keys = qp_.env.tables.keys;
+    const bool done = wqe.opcode == IBV_WR_BIND_MW
+                          ? keys.bind(qp_.accessor(), wqe.bind, wqe.immediate)
+                          : keys.invalidate(qp_.accessor(), wqe.immediate);
+    if (!done) return fail(cursor_, IBV_WC_MW_BIND_ERR);
+    acked_ = ++cursor_;
+}
+
+void Requester::send_data(const Request& request) {
+    const abi::SendWqe& wqe = request.wqe;
+    const uint32_t packet = cursor_psn_.since(request.first_psn);
+    const uint32_t offset = packet * qp_.mtu().bytes();
+    const bool last = packet + 1 == request.packets;
+
+    wire::Headers headers = qp_.headers(request.verb->operation(packet == 0, last), cursor_psn_);
+    headers.solicited =
+        last && (wqe.flags & abi::kSendSolicited) && wqe.opcode != IBV_WR_RDMA_WRITE;
+    headers.ack_requested = qp_.is_reliable() && (last || (packet + 1) % kAckInterval == 0);
+    headers.srq_number = wqe.srq_number;
+    headers.immediate = wqe.immediate;
+    headers.rkey = request.verb->kind == Kind::write ? wqe.rdma.rkey : wqe.immediate;
+    headers.address = wqe.rdma.address;
+    headers.length = wqe.length;
+    emit(qp_.path, headers, offset, last ? wqe.length - offset : qp_.mtu().bytes());
+    sent(request, 1);
+}
+
+void Requester::send_datagram(const Request& request) {
+    constexpr uint32_t kUseOwnQkey = 1U << 31;
+    const abi::SendWqe& wqe = request.wqe;
+    const DeviceTables& tables = qp_.env.tables;
+    const AddressHandle* handle = tables.address_handles.find(wqe.datagram.ah_key);
+    if (!handle || handle->pd != qp_.setup.pd) return fail(cursor_, IBV_WC_LOC_QP_OP_ERR);
+    if (wqe.length > tables.active_mtu.load(std::memory_order_relaxed).bytes())
+        return fail(cursor_, IBV_WC_LOC_LEN_ERR);
+
+    wire::Headers headers = qp_.headers(request.verb->only, cursor_psn_);
+    headers.solicited = wqe.flags & abi::kSendSolicited;
+    headers.destination_qp = wire::Qpn{wqe.datagram.qpn};
+    headers.qkey = wqe.datagram.qkey & kUseOwnQkey ? qp_.attributes.qkey : wqe.datagram.qkey;
+    headers.source_qp = wire::Qpn{qp_.setup.number};
+    headers.immediate = wqe.immediate;
+    emit(handle->path, headers, 0, wqe.length);
+    sent(request, 1);
+}
+
+void Requester::send_read_or_atomic(const Request& request) {
+    const abi::SendWqe& wqe = request.wqe;
+    // A READ that was partly answered asks only for the rest.
+    const uint32_t answered = cursor_psn_.since(request.first_psn);
+    const uint32_t offset = answered * qp_.mtu().bytes();
+
+    wire::Headers headers = qp_.headers(request.verb->only, cursor_psn_);
+    headers.ack_requested = true;
+    headers.srq_number = wqe.srq_number;
+    headers.rkey = wqe.rdma.rkey;
+    headers.address = wqe.rdma.address + offset;
+    headers.length = wqe.length - offset;
+    headers.swap_or_add = wqe.rdma.swap_or_add;
+    headers.compare = wqe.rdma.compare;
+    qp_.env.frames.add(qp_.path, headers, 0, this);
+    if (cursor_psn_ == unsent_psn_) ++reads_in_flight_;
+    sent(request, request.packets - answered);
+}
+
+// Builds a frame around part of the request at the cursor.
+void Requester::emit(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
+                     uint32_t size) {
+    Environment& env = qp_.env;
+    const memory::Ticket ticket{this, cursor_, env.frames.size(), kGather};
+    const wire::MutableBytes payload = env.frames.add(path, headers, size, this);
+    const ScatterList list = queue_.list(cursor_);
+    const bool carried = queue_[cursor_].wqe.flags & abi::kSendCarriesPayload;
+    if (carried) {
+        std::memcpy(payload.data(), queue_.carried_payload(cursor_) + offset, size);
+        if (list.count == 0) return;
+    }
+    const ibv_wc_status status =
+        list.walk(env.tables.keys, qp_.accessor(), 0, offset, size,
+                  [&](const memory::Translation& from, uint32_t at, uint32_t piece) {
+                      if (!carried) env.dma.read(from.place, payload.subspan(at, piece), ticket);
+                  });
+    if (status == IBV_WC_SUCCESS) return;
+    env.frames.withdraw_from(ticket.position);
+    fail(cursor_, status);
+}
+
+void Requester::sent(const Request& request, uint32_t psns) {
+    const bool first_time = cursor_psn_ == unsent_psn_;
+    cursor_psn_ = cursor_psn_ + psns;
+    if (cursor_psn_ == request.end_psn()) ++cursor_;
+    if (first_time) {
+        unsent_psn_ = cursor_psn_;
+    } else {
+        ++qp_.env.counters[Counter::retransmitted_pkts];
+    }
+
+    if (!qp_.is_reliable()) {
+        unacked_psn_ = cursor_psn_;
+        acked_ = cursor_;
+    } else if (deadline_ == kNever) {
+        restart_timer();
+    }
+}
+
+void Requester::fail(uint32_t index, ibv_wc_status status) {
+    if (!failure_ || static_cast<int32_t>(index - failure_->index) < 0) failure_ = {index, status};
+}
+
+void Requester::copy_failed(const memory::Ticket& ticket) {
+    if (ticket.purpose == kGather) qp_.env.frames.withdraw_from(ticket.position);
+    fail(ticket.sequence, IBV_WC_LOC_PROT_ERR);
+}
+
+void Requester::settle() {
+    const auto failure_is_next = [&] { return failure_ && failure_->index == queue_.retired(); };
+    while (queue_.retired() != acked_ && !failure_is_next()) retire(IBV_WC_SUCCESS);
+
+    if (queue_.is_corrupt()) qp_.break_down();
+    if (failure_is_next() && qp_.state() != IBV_QPS_ERR)
+        qp_.set_state(qp_.is_reliable() ? IBV_QPS_ERR : IBV_QPS_SQE);
+    if (qp_.state() == IBV_QPS_ERR || qp_.state() == IBV_QPS_SQE) flush();
+}
+
+void Requester::retire(ibv_wc_status status) {
+    const uint32_t index = queue_.retired();
+    const Request& request = queue_[index];
+    queue_.retire();
+    if (status != IBV_WC_SUCCESS) {
+        ++qp_.env.counters[Counter::req_cqe_error];
+    } else if (!qp_.setup.signal_all && !(request.wqe.flags & abi::kSendSignaled)) {
+        return;
+    }
+    abi::Cqe completion{.wr_id = index,
+                        .qp_cookie = qp_.setup.cookie,
+                        .byte_len = request.wqe.length,
+                        .status = static_cast<uint8_t>(status),
+                        .opcode = static_cast<uint8_t>(request.verb->completion),
+                        .flags = abi::kCqeSend};
+    qp_.complete(*qp_.setup.send_cq, completion, false);
+}
+
+void Requester::flush() {
+    while (!is_drained()) {
+        const bool failed = failure_ && failure_->index == queue_.retired();
+        retire(failed ? failure_->status : IBV_WC_WR_FLUSH_ERR);
+    }
+    // One lap of the ring at most, however fast the program posts.
+    for (uint32_t left = queue_.ring().capacity(); left > 0 && queue_.has_new(); --left) {
+        queue_.fetch(qp_.service);
+        retire(IBV_WC_WR_FLUSH_ERR);
+    }
+    resume();
+}
+
+}  // namespace uroce::transport

@@ -1,0 +1,101 @@
+// The sending half of a QP: turns work requests into packets, and responses into completions.
+#pragma once
+
+#include <optional>
+
+#include "transport/qp_context.hpp"
+#include "transport/send_queue.hpp"
+
+namespace uroce::transport {
+
+class Requester final : memory::DmaClient {
+public:
+    explicit Requester(QpContext& qp) : qp_(qp), queue_(qp.setup.send_ring) {}
+
+    void start(wire::Psn first);
+    // Carries on after SQD or SQE, with whatever attributes changed there.
+    void resume();
+    void reset();
+
+    // Sends up to `quantum` packets. Returns whether it could send more at once.
+    bool transmit(unsigned quantum);
+    bool has_work();
+    void receive(const wire::Packet& response, const wire::OpcodeInfo& info);
+    Time deadline() const { return deadline_; }
+    void on_deadline();
+    // Completes what has finished. No DMA may be queued.
+    void settle();
+
+    bool is_drained() const { return queue_.retired() == queue_.fetched(); }
+    wire::Psn next_psn() const { return unassigned_psn_; }
+    SendQueue& queue() { return queue_; }
+
+private:
+    // Packets in flight. The window halves on a loss, as go-back-N resends all of it.
+    static constexpr uint32_t kWidestWindow = SendQueue::kMostInProgress;
+    static constexpr uint32_t kNarrowestWindow = 32;
+    static constexpr uint32_t kAckInterval = kNarrowestWindow / 2;
+
+    enum Purpose : uint8_t { kGather, kScatter };
+    struct Failure {
+        uint32_t index;
+        ibv_wc_status status;
+    };
+
+    // Sending, in requester.cpp.
+    bool may_send();
+    bool fetch();
+    bool must_wait(const Request& request) const;
+    void run_local(const Request& request);
+    void send_data(const Request& request);
+    void send_datagram(const Request& request);
+    void send_read_or_atomic(const Request& request);
+    void emit(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
+              uint32_t size);
+    void sent(const Request& request, uint32_t psns);
+
+    // Completing, in requester.cpp.
+    void fail(uint32_t index, ibv_wc_status status);
+    void copy_failed(const memory::Ticket& ticket) override;
+    void retire(ibv_wc_status status);
+    void flush();
+
+    // Responses and recovery, in requester_responses.cpp.
+    bool in_flight(wire::Psn psn) const { return psn.since(unacked_psn_) < packets_in_flight(); }
+    uint32_t packets_in_flight() const { return unsent_psn_.since(unacked_psn_); }
+    bool acknowledge_before(wire::Psn end);
+    void advance(uint32_t psns);
+    void on_acknowledge(const wire::Headers& headers);
+    void on_data(const wire::Packet& response, const wire::OpcodeInfo& info);
+    void on_receiver_not_ready(wire::Syndrome syndrome);
+    void on_loss(Counter reason);
+    void abort_at(wire::Psn psn, ibv_wc_status status);
+    void retry();
+    void go_back();
+    void refill_retries();
+    void restart_timer();
+
+    QpContext& qp_;
+    SendQueue queue_;
+
+    // retired <= acked_ <= cursor_ <= fetched, as indices of the send queue.
+    uint32_t acked_ = 0;
+    uint32_t cursor_ = 0;
+    // In the order of their values. The cursor is behind the unsent PSN only while resending.
+    wire::Psn unacked_psn_;
+    wire::Psn cursor_psn_;
+    wire::Psn unsent_psn_;
+    wire::Psn unassigned_psn_;
+
+    uint32_t window_ = kWidestWindow;
+    uint32_t reads_in_flight_ = 0;  // atomics too
+    uint8_t retries_left_ = 0;
+    uint8_t rnr_retries_left_ = 0;
+    bool recovering_ = false;  // has gone back, and seen no progress since
+    bool awaiting_receiver_ = false;
+    Time deadline_ = kNever;
+    // Reported when the requests before it have completed.
+    std::optional<Failure> failure_;
+};
+
+}  // namespace uroce::transport

@@ -1,0 +1,288 @@
+#include "transport/responder.hpp"
+
+#include <utility>
+
+namespace uroce::transport {
+
+using wire::Kind;
+using wire::Service;
+using wire::Syndrome;
+
+void Responder::start(wire::Psn expected) {
+    expected_psn_ = expected;
+    msn_ = 0;
+    nak_outstanding_ = false;
+    message_ = {};
+    replies_.reset(qp_.attributes.max_dest_rd_atomic);
+}
+
+void Responder::reset() {
+    receiver_.reset();
+    start({});
+}
+
+void Responder::receive(const Arrival& arrival) {
+    if (qp_.is_reliable()) return receive_reliable(arrival);
+    if (qp_.service == Service::uc) return receive_unreliable(arrival);
+    receive_datagram(arrival);
+}
+
+void Responder::receive_reliable(const Arrival& arrival) {
+    const wire::Headers& headers = arrival.packet.headers;
+    if (headers.psn.before(expected_psn_)) return receive_duplicate(arrival);
+    if (headers.psn != expected_psn_) {
+        ++qp_.env.counters[Counter::out_of_sequence];
+        if (!std::exchange(nak_outstanding_, true)) replies_.refuse(Syndrome::sequence_error);
+        return;
+    }
+
+    const Verdict verdict = execute(arrival);
+    if (verdict == Verdict::no_receive) {
+        nak_outstanding_ = true;
+        return replies_.refuse(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
+    }
+    if (verdict != Verdict::accepted) return refuse(verdict);
+
+    const Kind kind = arrival.info.kind;
+    expected_psn_ = expected_psn_ + (kind == Kind::read ? qp_.mtu().packets(headers.length) : 1);
+    msn_ += arrival.info.has(wire::kLast);
+    if (std::exchange(nak_outstanding_, false)) replies_.withdraw_rnr();
+    if (headers.ack_requested && (kind == Kind::send || kind == Kind::write))
+        replies_.acknowledge();
+}
+
+void Responder::receive_duplicate(const Arrival& arrival) {
+    const Kind kind = arrival.info.kind;
+    ++qp_.env.counters[Counter::duplicate_request];
+    if (kind == Kind::read || kind == Kind::atomic) {
+        replies_.repeat(arrival.packet.headers, kind);
+    } else {
+        replies_.acknowledge();
+    }
+}
+
+// UC gives up a message at its first gap or error, and keeps its receive for the next one.
+void Responder::receive_unreliable(const Arrival& arrival) {
+    const wire::Psn psn = arrival.packet.headers.psn;
+    if (psn != expected_psn_) ++qp_.env.counters[Counter::out_of_sequence];
+    if (psn != expected_psn_ || arrival.info.has(wire::kFirst)) message_ = {};
+
+    const Verdict verdict = execute(arrival);
+    expected_psn_ = psn + 1;
+    if (verdict == Verdict::accepted) return;
+    message_ = {};
+    if (verdict == Verdict::receive_too_short || verdict == Verdict::receive_unreachable) {
+        refuse(verdict);
+    } else if (verdict != Verdict::no_receive) {
+        ++qp_.env.counters[Counter::rx_drop_refused];
+    }
+}
+
+void Responder::receive_datagram(const Arrival& arrival) {
+    static constexpr std::array<uint8_t, wire::kGrhSize - wire::kIpv4Size> kFiller{};
+    const wire::Packet& packet = arrival.packet;
+    if (packet.headers.qkey != qp_.attributes.qkey) {
+        ++qp_.env.counters[Counter::rx_drop_qkey];
+        return;
+    }
+    if (!receiver_.begin()) return;
+
+    // The buffer starts with 40 bytes for the network header; IPv4's fills their second half.
+    const size_t filler = packet.envelope.network == wire::NetworkType::ipv4 ? kFiller.size() : 0;
+    abi::Cqe completion{.source_qpn = value(packet.headers.source_qp),
+                        .opcode = IBV_WC_RECV,
+                        .wc_flags = IBV_WC_GRH};
+    const Verdict verdict = scatter(
+        {{kFiller.data(), filler}, packet.datagram.first(wire::kGrhSize - filler), packet.payload},
+        true, completion);
+    if (verdict == Verdict::accepted) return receiver_.complete(arrival, completion);
+    // Anybody can send a datagram, so one that is too long does not stop the QP.
+    if (verdict == Verdict::receive_too_short) return receiver_.fail(IBV_WC_LOC_LEN_ERR);
+    refuse(verdict);
+}
+
+Responder::Verdict Responder::execute(const Arrival& arrival) {
+    if (!is_in_order(arrival.info) || !has_valid_size(arrival) || !receiver_.choose_queue(arrival))
+        return Verdict::invalid_request;
+    switch (arrival.info.kind) {
+    case Kind::send: return execute_send(arrival);
+    case Kind::write: return execute_write(arrival);
+    case Kind::read: return execute_read(arrival.packet.headers);
+    case Kind::atomic: return execute_atomic(arrival.packet.headers);
+    default: return Verdict::invalid_request;
+    }
+}
+
+bool Responder::is_in_order(const wire::OpcodeInfo& info) const {
+    return message_.kind == (info.has(wire::kFirst) ? Kind::unknown : info.kind);
+}
+
+bool Responder::has_valid_size(const Arrival& arrival) const {
+    const wire::OpcodeInfo& info = arrival.info;
+    const size_t size = arrival.packet.payload.size();
+    if (info.has(wire::kReth) && arrival.packet.headers.length > wire::kMaxMessage) return false;
+    if (!info.has(wire::kPayload)) return size == 0;
+    if (!info.has(wire::kLast)) return size == qp_.mtu().bytes();
+    return size <= qp_.mtu().bytes() && (size > 0 || info.has(wire::kFirst));
+}
+
+Responder::Verdict Responder::execute_send(const Arrival& arrival) {
+    const auto& [packet, info, gid_index] = arrival;
+    if (info.has(wire::kFirst)) {
+        if (!receiver_.begin()) return Verdict::no_receive;
+        message_ = {Kind::send};
+    }
+
+    abi::Cqe completion{.opcode = IBV_WC_RECV};
+    const bool whole = info.has(wire::kFirst) && info.has(wire::kLast);
+    const Verdict verdict = scatter({packet.payload}, whole, completion);
+    if (verdict != Verdict::accepted || !info.has(wire::kLast)) return verdict;
+
+    if (info.has(wire::kIeth)) {
+        if (!qp_.env.tables.keys.invalidate(receiver_.accessor(), packet.headers.rkey))
+            return Verdict::access_denied;
+        completion.wc_flags = IBV_WC_WITH_INV;
+        completion.immediate = packet.headers.rkey;
+    }
+    receiver_.complete(arrival, completion);
+    message_ = {};
+    return Verdict::accepted;
+}
+
+Responder::Verdict Responder::execute_write(const Arrival& arrival) {
+    const auto& [packet, info, gid_index] = arrival;
+    const bool first = info.has(wire::kFirst);
+    const bool last = info.has(wire::kLast);
+    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_WRITE))
+        return Verdict::forbidden_operation;
+
+    // Nothing changes until the packet has passed every check, as an RNR NAK brings it back.
+    Message message = message_;
+    if (first)
+        message = {Kind::write, 0, packet.headers.length, packet.headers.rkey,
+                   packet.headers.address};
+    const uint32_t left = message.length - message.received;
+    if (last ? packet.payload.size() != left : packet.payload.size() >= left)
+        return Verdict::invalid_request;
+    const memory::Translation to = qp_.env.tables.keys.translate(receiver_.accessor(), message.rkey,
+                                                                 message.address + message.received,
+                                                                 left, IBV_ACCESS_REMOTE_WRITE);
+    if (left > 0 && !to) return Verdict::access_denied;
+    if (info.has(wire::kImmediate) && !receiver_.begin()) return Verdict::no_receive;
+
+    if (left > 0) {
+        qp_.env.dma.write(to.place, packet.payload, ticket(kRemoteTarget));
+        if (last) qp_.env.dma.land_last_word_last();
+    }
+    message.received += packet.payload.size();
+    message_ = last ? Message{} : message;
+    if (info.has(wire::kImmediate)) {
+        abi::Cqe completion{.byte_len = message.length, .opcode = IBV_WC_RECV_RDMA_WITH_IMM};
+        receiver_.complete(arrival, completion);
+    }
+    return Verdict::accepted;
+}
+
+Responder::Verdict Responder::execute_read(const wire::Headers& headers) {
+    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_READ))
+        return Verdict::forbidden_operation;
+    if (headers.length > 0 &&
+        !qp_.env.tables.keys.translate(receiver_.accessor(), headers.rkey, headers.address,
+                                       headers.length, IBV_ACCESS_REMOTE_READ))
+        return Verdict::access_denied;
+
+    Answer* answer = remember(headers, Kind::read);
+    if (!answer) return Verdict::forbidden_operation;
+    answer->length = answer->due_length = headers.length;
+    answer->packets = answer->end = qp_.mtu().packets(headers.length);
+    return Verdict::accepted;
+}
+
+Responder::Verdict Responder::execute_atomic(const wire::Headers& headers) {
+    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC) ||
+        headers.address % sizeof(uint64_t) != 0)
+        return Verdict::forbidden_operation;
+    const memory::Translation word =
+        qp_.env.tables.keys.translate(receiver_.accessor(), headers.rkey, headers.address,
+                                      sizeof(uint64_t), IBV_ACCESS_REMOTE_ATOMIC);
+    if (!word) return Verdict::access_denied;
+
+    Answer* answer = remember(headers, Kind::atomic);
+    if (!answer) return Verdict::forbidden_operation;
+    answer->atomic = {wire::operation_of(headers.opcode) == wire::Operation::compare_swap,
+                      headers.compare, headers.swap_or_add};
+    qp_.env.dma.atomic(word.place, answer->atomic, ticket(kRemoteTarget));
+    return Verdict::accepted;
+}
+
+Answer* Responder::remember(const wire::Headers& headers, Kind kind) {
+    Answer* answer = replies_.add();
+    if (answer)
+        *answer = {.kind = kind,
+                   .first_psn = headers.psn,
+                   .msn = msn_ + 1,
+                   .pd = receiver_.accessor().pd,
+                   .rkey = headers.rkey,
+                   .address = headers.address};
+    return answer;
+}
+
+// Ends the connection at the expected PSN. The program hears of it through the receive that was
+// at fault, or else through an event.
+void Responder::refuse(Verdict verdict) {
+    Syndrome nak = Syndrome::invalid_request;
+    if (verdict == Verdict::access_denied) nak = Syndrome::remote_access_error;
+    if (verdict == Verdict::receive_unreachable) nak = Syndrome::remote_operational_error;
+    if (qp_.is_reliable()) {
+        replies_.cancel_from(expected_psn_);
+        replies_.refuse(nak);
+    }
+
+    qp_.set_state(IBV_QPS_ERR);
+    switch (verdict) {
+    case Verdict::receive_too_short: return receiver_.fail(IBV_WC_LOC_LEN_ERR);
+    case Verdict::receive_unreachable: return receiver_.fail(IBV_WC_LOC_PROT_ERR);
+    case Verdict::invalid_request: return qp_.setup.raise(IBV_EVENT_QP_REQ_ERR);
+    default: return qp_.setup.raise(IBV_EVENT_QP_ACCESS_ERR);
+    }
+}
+
+// The memory behind a valid key has gone. Packets after the failed one were already accepted, so
+// this takes back what they did.
+void Responder::copy_failed(const memory::Ticket& ticket) {
+    expected_psn_ = wire::Psn(ticket.sequence);
+    if (ticket.purpose == kReadSource) {
+        qp_.env.frames.withdraw_from(ticket.position);
+        return refuse(Verdict::access_denied);
+    }
+
+    const bool in_receive = ticket.purpose == kReceiveBuffer;
+    receiver_.fail_from(ticket.position, in_receive ? IBV_WC_LOC_PROT_ERR : IBV_WC_WR_FLUSH_ERR);
+    refuse(in_receive ? Verdict::receive_unreachable : Verdict::access_denied);
+}
+
+bool Responder::transmit(unsigned quantum) {
+    if (const auto unreadable = replies_.send_answers(quantum)) {
+        expected_psn_ = *unreadable;
+        refuse(Verdict::access_denied);
+    }
+    acknowledge();
+    return has_work();
+}
+
+memory::Ticket Responder::ticket(Purpose purpose) {
+    return {this, expected_psn_.value(), receiver_.position(), purpose};
+}
+
+Responder::Verdict Responder::scatter(std::initializer_list<wire::Bytes> parts, bool whole,
+                                      abi::Cqe& completion) {
+    if (whole && receiver_.carry(parts, completion)) return Verdict::accepted;
+    for (const wire::Bytes part : parts) {
+        const ibv_wc_status status = receiver_.append(part, ticket(kReceiveBuffer));
+        if (status == IBV_WC_LOC_LEN_ERR) return Verdict::receive_too_short;
+        if (status != IBV_WC_SUCCESS) return Verdict::receive_unreachable;
+    }
+    return Verdict::accepted;
+}
+
+}  // namespace uroce::transport

@@ -1,0 +1,79 @@
+// The receiving half of a QP: checks each request packet, and carries it out.
+#pragma once
+
+#include <initializer_list>
+
+#include "transport/qp_context.hpp"
+#include "transport/receiver.hpp"
+#include "transport/replies.hpp"
+
+namespace uroce::transport {
+
+class Responder final : memory::DmaClient {
+public:
+    explicit Responder(QpContext& qp) : qp_(qp), replies_(qp, *this, kReadSource), receiver_(qp) {}
+
+    void start(wire::Psn expected);
+    void resume() { replies_.deepen(qp_.attributes.max_dest_rd_atomic); }
+    // Stops answering, for a QP that its program has put in the error state.
+    void silence() { replies_.reset(0); }
+    void reset();
+
+    void receive(const Arrival& arrival);
+    // Sends up to `quantum` packets. Returns whether more are due.
+    bool transmit(unsigned quantum);
+    bool has_work() const { return replies_.is_due(); }
+    void acknowledge() { replies_.send_acknowledgement(expected_psn_, msn_); }
+
+    wire::Psn expected_psn() const { return expected_psn_; }
+    Receiver& receiver() { return receiver_; }
+
+private:
+    enum class Verdict : uint8_t {
+        accepted,
+        no_receive,
+        invalid_request,
+        forbidden_operation,
+        access_denied,
+        receive_too_short,
+        receive_unreachable,
+    };
+    enum Purpose : uint8_t { kReceiveBuffer, kRemoteTarget, kReadSource };
+
+    // The SEND or WRITE whose last packet has yet to come.
+    struct Message {
+        wire::Kind kind = wire::Kind::unknown;
+        uint32_t received = 0;  // this and the rest are for a WRITE
+        uint32_t length = 0;
+        uint32_t rkey = 0;
+        uint64_t address = 0;
+    };
+
+    void receive_reliable(const Arrival& arrival);
+    void receive_duplicate(const Arrival& arrival);
+    void receive_unreliable(const Arrival& arrival);
+    void receive_datagram(const Arrival& arrival);
+
+    Verdict execute(const Arrival& arrival);
+    bool is_in_order(const wire::OpcodeInfo& info) const;
+    bool has_valid_size(const Arrival& arrival) const;
+    Verdict execute_send(const Arrival& arrival);
+    Verdict execute_write(const Arrival& arrival);
+    Verdict execute_read(const wire::Headers& headers);
+    Verdict execute_atomic(const wire::Headers& headers);
+    Answer* remember(const wire::Headers& headers, wire::Kind kind);
+    void refuse(Verdict verdict);
+    void copy_failed(const memory::Ticket& ticket) override;
+    memory::Ticket ticket(Purpose purpose);
+    Verdict scatter(std::initializer_list<wire::Bytes> parts, bool whole, abi::Cqe& completion);
+
+    QpContext& qp_;
+    wire::Psn expected_psn_;
+    uint32_t msn_ = 0;
+    bool nak_outstanding_ = false;
+    Message message_;
+    Replies replies_;
+    Receiver receiver_;
+};
+
+}  // namespace uroce::transport

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "abi/rings.hpp"
+#include "transport/scatter_list.hpp"
+#include "wire/numbers.hpp"
+#include "wire/opcode.hpp"
+
+namespace uroce::transport {
+
+// What one ibv_wr_opcode puts on the wire, and how it completes.
+struct Verb {
+    ibv_wc_opcode completion = IBV_WC_SEND;
+    wire::Kind kind = wire::Kind::unknown;  // unknown for those that send nothing
+    wire::Operation only{}, first{}, middle{}, last{};
+
+    bool is_local() const { return kind == wire::Kind::unknown; }
+    bool awaits_response() const { return kind == wire::Kind::read || kind == wire::Kind::atomic; }
+    wire::Operation operation(bool is_first, bool is_last) const {
+        if (is_first) return is_last ? only : first;
+        return is_last ? last : middle;
+    }
+};
+
+// A checked, private copy of a send WQE, kept until it completes.
+struct Request {
+    abi::SendWqe wqe{};
+    const Verb* verb = nullptr;
+    wire::Psn first_psn;
+    uint32_t packets = 0;
+    uint64_t atomic_result = 0;
+
+    wire::Psn end_psn() const { return first_psn + packets; }
+};
+
+// The consuming side of a send queue. Indices are those of the ring.
+class SendQueue {
+public:
+    // More requests than this never fit in the send window.
+    static constexpr uint32_t kMostInProgress = 256;
+
+    explicit SendQueue(abi::Ring ring);
+
+    uint32_t fetched() const { return fetched_; }
+    uint32_t retired() const { return retired_; }
+    bool has_room() const { return fetched_ - retired_ < requests_.size(); }
+    bool has_new() { return fetched_ != produced_ || (ring_ && look_for_new()); }
+    // The program has written an index that cannot be right.
+    bool is_corrupt() const { return corrupt_; }
+
+    // Copies the next WQE, which becomes request `fetched() - 1`, and says what is wrong with it.
+    ibv_wc_status fetch(wire::Service service);
+    void retire() { ++retired_; }
+    void reset();
+
+    Request& operator[](uint32_t index) { return requests_[index & (requests_.size() - 1)]; }
+    ScatterList list(uint32_t index) {
+        return {ring_.slot(index) + sizeof(abi::SendWqe), (*this)[index].wqe.sge_count};
+    }
+    const uint8_t* carried_payload(uint32_t index) {
+        const ScatterList sges = list(index);
+        return sges.entries + sges.count * sizeof(ibv_sge);
+    }
+    const abi::Ring& ring() const { return ring_; }
+
+private:
+    bool look_for_new();
+
+    abi::Ring ring_;
+    std::vector<Request> requests_;
+    uint32_t produced_ = 0;  // as last seen
+    uint32_t fetched_ = 0;
+    uint32_t retired_ = 0;
+    bool corrupt_ = false;
+};
+
+}  // namespace uroce::transport
