@@ -1,0 +1,169 @@
+#include <fcntl.h>
+
+#include <set>
+
+#include "abi/limits.hpp"
+#include "base/fd.hpp"
+#include "config/config.hpp"
+#include "config/table.hpp"
+#include "config/text.hpp"
+
+namespace uroce::config {
+namespace {
+
+constexpr size_t kMaxFileSize = 4 << 20;
+constexpr uint32_t kLowestMtu = 352;  // RoCE's smallest payload, 256 bytes, and its headers
+constexpr uint32_t kHighestMtu = 16128;
+
+const Section kTop{"the top of the file", {"idle", "device"}};
+const Section kDevice{"[[device]]",
+                      {"name", "port", "interface", "mac", "mtu", "roce", "vendor_id", "part_id",
+                       "address", "neighbor"}};
+const Section kAddress{"[[device.address]]", {"ip", "vlan", "mac", "gateway"}};
+const Section kNeighbor{"[[device.neighbor]]", {"ip", "mac", "vlan"}};
+
+Table open(const Value& value, const Section& section) {
+    return {value, section, {&kTop, &kDevice, &kAddress, &kNeighbor}};
+}
+
+// Things of which there can be only one.
+class Claims {
+public:
+    void add(const std::string& thing, const Value& place) {
+        if (const auto [first, added] = lines_.try_emplace(thing, place.line()); !added)
+            place.refuse(fmt::format("{} is already on line {}; change or remove one of them",
+                                     thing, first->second));
+    }
+
+private:
+    std::map<std::string, uint32_t> lines_;
+};
+
+std::string describe(std::string_view kind, const wire::Gid& ip, wire::VlanId vlan) {
+    return fmt::format("{} {}{}", kind, ip.to_string(),
+                       vlan.tagged() ? fmt::format(" on VLAN {}", vlan.value()) : "");
+}
+
+wire::VlanId read_vlan(const Value& value) { return value.convert(to_vlan, value.integer()); }
+
+addressing::Address read_address(const Value& value, Claims& network) {
+    const Table table = open(value, kAddress);
+    const Value ip = table.require("ip", "192.0.2.1/24");
+    addressing::Address address = ip.parse(parse_address);
+    if (const auto vlan = table.find("vlan")) address.vlan = read_vlan(*vlan);
+    if (const auto mac = table.find("mac")) address.mac = mac->parse(parse_mac);
+    if (const auto gateway = table.find("gateway"))
+        address.gateway = gateway->parse(parse_gateway, address);
+    network.add(describe("address", address.ip, address.vlan), ip);
+    return address;
+}
+
+addressing::StaticNeighbor read_neighbor(const Value& value, Claims& device) {
+    const Table table = open(value, kNeighbor);
+    const Value ip = table.require("ip", "192.0.2.9");
+    addressing::StaticNeighbor neighbor{
+        .ip = ip.parse(parse_ip),
+        .mac = table.require("mac", "02:00:00:00:00:09").parse(parse_mac)};
+    if (const auto vlan = table.find("vlan")) neighbor.vlan = read_vlan(*vlan);
+    device.add(describe("neighbor", neighbor.ip, neighbor.vlan.value_or(wire::VlanId())), ip);
+    return neighbor;
+}
+
+std::vector<wire::RoceType> read_roce(const Value& value) {
+    std::set<wire::RoceType> types;
+    for (const Value& type : value.list())
+        if (!types.insert(static_cast<wire::RoceType>(type.choice({"v1", "v2"}))).second)
+            type.refuse(fmt::format("roce lists {} twice; remove one", quote(type.text())));
+    if (types.empty()) value.refuse(R"(roce is empty; list "v1", "v2" or both)");
+    return {types.begin(), types.end()};
+}
+
+void read_attachment(const Table& table, Device& device, Claims& daemon) {
+    if (const auto port = table.find("port")) {
+        device.port = port->parse(parse_port);
+        daemon.add("port " + quote(device.port.substr(0, device.port.find(','))), *port);
+    }
+    if (const auto interface = table.find("interface")) {
+        if (!device.port.empty())
+            interface->refuse("a device has a port or an interface, not both; remove one");
+        device.interface = interface->parse(parse_interface_name);
+        daemon.add("interface " + quote(device.interface), *interface);
+    }
+}
+
+Device read_device(const Value& value, size_t index, Claims& daemon) {
+    const Table table = open(value, kDevice);
+    const auto name = table.find("name");
+    Device device{.name = name ? name->parse(parse_device_name) : fmt::format("uroce{}", index)};
+    daemon.add("device " + quote(device.name), name.value_or(value));
+    read_attachment(table, device, daemon);
+
+    // The devices on the switch share one network.
+    Claims own;
+    Claims& network = device.on_switch() ? daemon : own;
+    if (const auto mac = table.find("mac")) {
+        device.mac = mac->parse(parse_mac);
+        // The GUID comes from the MAC, and must differ even between networks.
+        daemon.add("device MAC " + device.mac->to_string(), *mac);
+    }
+    if (const auto mtu = table.find("mtu")) device.mtu = mtu->integer(kLowestMtu, kHighestMtu);
+    if (const auto roce = table.find("roce")) device.roce = read_roce(*roce);
+    if (const auto id = table.find("vendor_id")) device.vendor_id = id->integer(0, 0xffffff);
+    if (const auto id = table.find("part_id")) device.part_id = id->integer(0, 0xffff);
+
+    const size_t most_addresses = abi::kMaxGids / device.roce.size() - 1;
+    for (const Value& address : table.list("address")) {
+        if (device.addresses.size() == most_addresses)
+            address.refuse(
+                fmt::format("{} GIDs hold only {} addresses; move the rest to another device",
+                            abi::kMaxGids, most_addresses));
+        device.addresses.push_back(read_address(address, network));
+    }
+    for (const Value& neighbor : table.list("neighbor"))
+        device.neighbors.push_back(read_neighbor(neighbor, own));
+    return device;
+}
+
+Config read_config(const toml::table& document) {
+    const Table table = open({"", document}, kTop);
+    Config config;
+    if (const auto idle = table.find("idle"))
+        config.idle = static_cast<Idle>(idle->choice({"sleep", "poll"}));
+
+    std::vector<Device> devices;
+    Claims claims;
+    for (const Value& device : table.list("device")) {
+        if (devices.size() == abi::kMaxDevices)
+            device.refuse(fmt::format("a daemon has at most {} devices; move the rest to another",
+                                      abi::kMaxDevices));
+        devices.push_back(read_device(device, devices.size(), claims));
+    }
+    if (!devices.empty()) config.devices = std::move(devices);
+    return config;
+}
+
+}  // namespace
+
+Config parse(std::string_view text, const std::string& file_name) {
+    try {
+        return read_config(toml::parse(text, std::string_view(file_name)));
+    } catch (const toml::parse_error& error) {
+        fail(EINVAL, "{}:{}: {}; the file must be TOML in UTF-8, with text values in \"quotes\"",
+             file_name, error.source().begin.line, error.description());
+    }
+}
+
+std::string read_file(const std::string& path) {
+    const std::string action = "read " + path;
+    const Fd file(check(::open(path.c_str(), O_RDONLY | O_CLOEXEC), action));
+    std::string text;
+    char block[4096];
+    while (const ssize_t size = check(::read(file.get(), block, sizeof block), action)) {
+        text.append(block, size);
+        if (text.size() > kMaxFileSize)
+            fail(EFBIG, "{} is over {} MiB; is it a configuration file?", path, kMaxFileSize >> 20);
+    }
+    return text;
+}
+
+}  // namespace uroce::config

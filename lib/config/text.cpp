@@ -1,0 +1,138 @@
+#include "config/text.hpp"
+
+#include <fmt/format.h>
+#include <infiniband/verbs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cstdio>
+#include <optional>
+
+#include "base/error.hpp"
+
+namespace uroce::config {
+namespace {
+
+std::string_view trim(std::string_view text) {
+    while (!text.empty() && std::isspace(static_cast<unsigned char>(text.front())))
+        text.remove_prefix(1);
+    while (!text.empty() && std::isspace(static_cast<unsigned char>(text.back())))
+        text.remove_suffix(1);
+    return text;
+}
+
+std::optional<std::string> pci_address(std::string_view text) {
+    const std::string full = (std::ranges::count(text, ':') == 1 ? "0:" : "") + std::string(text);
+    unsigned domain = 0, bus = 0, slot = 0, function = 0;
+    char extra = 0;
+    if (std::sscanf(full.c_str(), "%8x:%2x:%2x.%1x%c", &domain, &bus, &slot, &function, &extra) !=
+        4)
+        return std::nullopt;
+    return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", domain, bus, slot, function);
+}
+
+std::string_view without_arguments(std::string_view port) { return port.substr(0, port.find(',')); }
+
+}  // namespace
+
+std::string lower_case(std::string_view text) {
+    std::string result(text);
+    for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+    return result;
+}
+
+std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
+
+std::string parse_device_name(std::string_view text) {
+    text = trim(text);
+    const auto allowed = [](unsigned char c) {
+        return std::isalnum(c) || c == '_' || c == '-' || c == '.';
+    };
+    if (text.empty() || text.size() >= IBV_SYSFS_NAME_MAX || text[0] == '.' ||
+        !std::ranges::all_of(text, allowed))
+        fail(EINVAL, "{} is not a device name; use 1 to {} letters, digits, '_' or '-'",
+             quote(text), IBV_SYSFS_NAME_MAX - 1);
+    return std::string(text);
+}
+
+std::string parse_interface_name(std::string_view text) {
+    text = trim(text);
+    const auto allowed = [](unsigned char c) { return std::isgraph(c) && c != '/' && c != ':'; };
+    if (text.empty() || text.size() >= IFNAMSIZ || !std::ranges::all_of(text, allowed))
+        fail(EINVAL, "{} is not an interface name; `ip link` lists them", quote(text));
+    return std::string(text);
+}
+
+std::string parse_port(std::string_view text) {
+    text = trim(text);
+    const std::string_view name = without_arguments(text);
+    if (auto address = pci_address(name)) return address->append(text.substr(name.size()));
+    const auto allowed = [](unsigned char c) { return std::isgraph(c) != 0; };
+    if (name.empty() || !std::ranges::all_of(name, allowed) || text.find('\0') != text.npos)
+        fail(EINVAL, R"({} is not a DPDK port; write it like "net_memif0" or "0000:3b:00.0")",
+             quote(text));
+    return std::string(text);
+}
+
+bool is_pci_port(std::string_view port) { return pci_address(without_arguments(port)).has_value(); }
+
+wire::Mac parse_mac(std::string_view text) {
+    const auto mac = wire::Mac::parse(trim(text));
+    if (!mac)
+        fail(EINVAL, R"({} is not a MAC address; write it like "02:00:00:00:00:01")", quote(text));
+    if (mac->is_group() || *mac == wire::Mac{})
+        fail(EINVAL, "{} is not a unicast MAC address; start it with 02", quote(text));
+    return *mac;
+}
+
+wire::Gid parse_ip(std::string_view text) {
+    if (text.find('/') != text.npos)
+        fail(EINVAL, "{} takes no prefix length; leave out the part from '/' on", quote(text));
+    const auto ip = wire::Gid::parse(trim(text));
+    if (!ip || text.find('\0') != text.npos)
+        fail(EINVAL, R"({} is not an IP address; write it like "192.0.2.1" or "2001:db8::1")",
+             quote(text));
+    if (ip->is_multicast() || *ip == wire::Gid{} || ip == wire::Gid::parse("0.0.0.0") ||
+        ip == wire::Gid::parse("255.255.255.255"))
+        fail(EINVAL, "{} is not a unicast address; use the address of one host", quote(text));
+    return *ip;
+}
+
+addressing::Address parse_address(std::string_view text) {
+    const size_t slash = text.find('/');
+    const wire::Gid ip = parse_ip(text.substr(0, slash));
+    const std::string example = fmt::format("\"{}/{}\"", ip.to_string(), ip.is_ipv4() ? 24 : 64);
+    if (slash == text.npos)
+        fail(EINVAL, "{} has no prefix length; write it like {}", quote(text), example);
+
+    const std::string_view digits = trim(text.substr(slash + 1));
+    const unsigned longest = ip.is_ipv4() ? 32 : 128;
+    unsigned length = 0;
+    const auto [end, error] = std::from_chars(digits.begin(), digits.end(), length);
+    if (error != std::errc{} || end != digits.end() || length > longest)
+        fail(EINVAL, "the prefix length of {} must be 0 to {}; write it like {}", quote(text),
+             longest, example);
+    return {.ip = ip, .prefix_length = static_cast<uint8_t>(length)};
+}
+
+wire::Gid parse_gateway(std::string_view text, const addressing::Address& address) {
+    const wire::Gid gateway = parse_ip(text);
+    if (gateway.is_ipv4() != address.ip.is_ipv4())
+        fail(EINVAL, "gateway {} cannot serve {}; use an IPv{} gateway", gateway.to_string(),
+             address.ip.to_string(), address.ip.is_ipv4() ? 4 : 6);
+    if (gateway == address.ip)
+        fail(EINVAL, "gateway {} is the address itself; name the router, or leave it out",
+             gateway.to_string());
+    return gateway;
+}
+
+wire::VlanId to_vlan(int64_t id) {
+    if (id < 1 || id > wire::VlanId::kHighest)
+        fail(EINVAL, "VLAN id {} is not in 1 to {}; leave it out for untagged frames", id,
+             wire::VlanId::kHighest);
+    return wire::VlanId(id);
+}
+
+}  // namespace uroce::config
