@@ -1,0 +1,1 @@
+addressing = declare_dependency(dependencies: wire)
