@@ -1,0 +1,27 @@
+#include "preload/daemon.hpp"
+
+#include <cstdlib>
+
+#include "abi/commands.hpp"
+#include "abi/socket.hpp"
+#include "base/error.hpp"
+
+namespace uroce::preload {
+
+std::string sysfs_view() {
+    const int saved_errno = errno;
+    std::string view;
+    try {
+        const Fd daemon = abi::connect_to(abi::socket_path_from_environment());
+        const auto reply = abi::call(daemon.get(), abi::ListDevices{});
+        view.assign(reply.sysfs_root, ::strnlen(reply.sysfs_root, sizeof reply.sysfs_root));
+        const char* device = std::getenv(abi::kDeviceVariable);
+        if (!view.empty() && device && *device) view.append("/only/").append(device);
+    } catch (const std::exception&) {
+        view.clear();
+    }
+    errno = saved_errno;
+    return view;
+}
+
+}  // namespace uroce::preload
