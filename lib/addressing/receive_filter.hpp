@@ -52,7 +52,7 @@ private:
 
     static size_t bucket(const wire::Gid& address, wire::VlanId vlan) {
         const uint64_t key = wire::load64(&address.bytes[0]) ^ wire::load64(&address.bytes[8]) ^
-                             uint64_t{vlan.value()} << 32;
+                             uint64_t { vlan.value() } << 32;
         return key * 0x9e3779b97f4a7c15 >> (64 - kSlotBits);
     }
     Match match_rest(const wire::Envelope& envelope) const noexcept;

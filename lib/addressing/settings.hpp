@@ -51,4 +51,7 @@ struct Settings {
     bool operator==(const Settings&) const = default;
 };
 
+// Throws EEXIST for an address that is there twice, and EINVAL for whatever else cannot work.
+void validate(const Settings& settings);
+
 }  // namespace uroce::addressing
