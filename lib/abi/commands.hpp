@@ -20,6 +20,11 @@ enum class Op : uint32_t {
     status,
     change_address,
     set_link,
+    change_faults,
+    capture,
+    follow,
+    end_follow,
+    report,
     open_device,
     join_context,
     close_context,
@@ -96,6 +101,50 @@ struct SetLink {
     uint8_t up;
 };
 
+// Status lists the rules, with their hits.
+struct ChangeFaults {
+    static constexpr Op kOp = Op::change_faults;
+    using Reply = Empty;
+    enum class Action : uint8_t { add, clear, seed };
+    Action action;
+    uint64_t seed;
+    char rule[512];
+};
+
+// Returns a descriptor that reads as pcapng, until this connection closes. What was captured by
+// then still follows, up to the end of the stream.
+struct Capture {
+    static constexpr Op kOp = Op::capture;
+    using Reply = Empty;
+    Name device;  // empty for all
+};
+
+// Whose doing a failure is. `uroce run --strict` counts the program's.
+enum class Blame : uint8_t { program, elsewhere };
+
+// Returns a socket on which each message is one Blame, then one explanation as text. They concern
+// the processes that have `run` in kRunVariable, and the frames that a device drops.
+struct Follow {
+    static constexpr Op kOp = Op::follow;
+    using Reply = Empty;
+    uint64_t run;
+};
+
+// Reports what the run's ended processes left behind. That socket then reaches its end.
+struct EndFollow {
+    static constexpr Op kOp = Op::end_follow;
+    struct Reply {
+        uint64_t misuses;  // also those that the rate limit kept off the socket
+    };
+};
+
+// Explains a failure that the program's own side found.
+struct Report {
+    static constexpr Op kOp = Op::report;
+    using Reply = Empty;
+    char text[240];
+};
+
 struct ContextToken {
     uint64_t secret[2];
     bool operator==(const ContextToken&) const = default;
@@ -107,6 +156,7 @@ struct OpenDevice {
     static constexpr Op kOp = Op::open_device;
     Name device;
     uint64_t probe_address;  // any readable byte, to see whether process_vm_readv works
+    uint64_t run;            // see Follow
     struct Reply {
         ContextToken token;
         uint32_t workers;

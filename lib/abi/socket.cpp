@@ -63,6 +63,11 @@ std::string socket_path_from_environment() {
     return path && *path ? path : default_socket_path();
 }
 
+uint64_t run_from_environment() {
+    const char* run = std::getenv(kRunVariable);
+    return run ? std::strtoull(run, nullptr, 10) : 0;
+}
+
 Fd listen_on(const std::string& path) {
     const Address address(path);
     if (is_stale(path)) ::unlink(path.c_str());

@@ -23,6 +23,7 @@ inline constexpr size_t kMaxDescriptors = 20;
 // Set by `uroce run`.
 inline constexpr const char* kSocketVariable = "UROCE_SOCKET";
 inline constexpr const char* kDeviceVariable = "UROCE_DEVICE";
+inline constexpr const char* kRunVariable = "UROCE_RUN";  // in decimal; see Follow
 
 // Starts every message. A request's body is the command; a reply's is the command's Reply, or
 // the reason as text if it failed.
@@ -42,6 +43,9 @@ struct Message {
 std::string default_socket_path();
 // $UROCE_SOCKET, or else the default.
 std::string socket_path_from_environment();
+
+// 0 if kRunVariable is unset.
+uint64_t run_from_environment();
 
 // Replaces a socket file that nobody listens on. Fails with EADDRINUSE if somebody does.
 Fd listen_on(const std::string& path);

@@ -4,7 +4,10 @@
 #include <infiniband/verbs.h>
 
 #include <atomic>
+#include <functional>
+#include <string>
 
+#include "abi/commands.hpp"
 #include "transport/environment.hpp"
 
 namespace uroce::transport {
@@ -23,6 +26,8 @@ struct QpSetup {
     CompletionQueue* send_cq = nullptr;
     CompletionQueue* receive_cq = nullptr;
     RaiseEvent raise;
+    // Tells the QP's owner why something failed, in one line.
+    std::function<void(abi::Blame, std::string)> explain;
 };
 
 class QpContext {
