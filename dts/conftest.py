@@ -1,0 +1,67 @@
+"""The fixtures of the end-to-end suites. See docs/testing.md.
+
+    /usr/bin/python3 -m pytest dts/test_NAME.py [--build DIR] [-k CASE]
+
+rebuilds what the suite needs in DIR (default: build), installs it in a scratch prefix and runs it.
+"""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from framework.lab import Lab, Unavailable
+from framework.tree import CHECKOUT, Tree
+
+_open_labs = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", type=Path, default=CHECKOUT / "build",
+                     help="a Meson build directory, set up with -Dtests=true")
+    parser.addoption("--prefix", type=Path, default=os.environ.get("UROCE_PREFIX"),
+                     help="test this installed tree, not the build directory's")
+
+
+def pytest_configure():
+    # What root writes here, an ordinary user has to read.
+    os.umask(0o022)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Turns Unavailable into a skip, and adds the programs' output to a failure."""
+    if call.excinfo and call.excinfo.errisinstance(Unavailable):
+        reason = str(call.excinfo.value)
+        call.excinfo = pytest.CallInfo.from_call(lambda: pytest.skip(reason), call.when).excinfo
+    report = (yield).get_result()
+    if report.failed:
+        report.sections += [("Programs", lab.report()) for lab in _open_labs]
+
+
+@pytest.fixture(scope="session")
+def tree(request):
+    """The installed tree: `prefix`, and `program(name)` for a target of dts/programs."""
+    with tempfile.TemporaryDirectory(prefix="dts-tree-", dir="/tmp") as stage:
+        os.chmod(stage, 0o755)
+        yield Tree(request.config.option.build, Path(stage), request.config.option.prefix)
+
+
+def _lab(tree):
+    with contextlib.closing(Lab(tree)) as lab:
+        _open_labs.append(lab)
+        yield lab
+        _open_labs.remove(lab)
+
+
+lab = pytest.fixture(_lab, name="lab")
+# For a module's own fixtures, such as a guest that many cases share.
+module_lab = pytest.fixture(_lab, name="module_lab", scope="module")
+
+
+@pytest.fixture
+def host(lab):
+    """A host of this test's own, with only a loopback interface."""
+    return lab.host()

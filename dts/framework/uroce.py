@@ -1,0 +1,57 @@
+"""Running programs under `uroce run`, and daemons of a test's own."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .process import Command, Process, words
+from .runner import Environment, Runner
+
+
+def small_eal(lcores: int = 1) -> list[str]:
+    """EAL arguments that need no privilege, share no file and pin nothing to one core."""
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    placement = ",".join(f"{lcore}@({cpus})" for lcore in range(lcores))
+    return words("--no-huge -m 256 --no-pci --no-shconf --no-telemetry --lcores") + [placement]
+
+
+class Uroce(Runner):
+    """Runs each command as `uroce run OPTIONS -- COMMAND`."""
+
+    def __init__(self, machine: Runner, options: Command = (), env: Environment = None,
+                 root: bool = False) -> None:
+        self.machine = machine
+        self.options = words(options)
+        self.env = dict(env or {})
+        self.root = root
+
+    def start(self, command: Command, *, env: Environment = None, root: bool = False) -> Process:
+        return self.machine.start(["uroce", "run", *self.options, "--", *words(command)],
+                                  env={**self.env, **(env or {})}, root=root or self.root)
+
+    def tcp_table(self) -> str:
+        return self.machine.tcp_table()
+
+    def using(self, *options: str) -> "Uroce":
+        """The same daemon, with more options for `uroce run`."""
+        return Uroce(self.machine, [*self.options, *options], self.env, self.root)
+
+    def control(self, arguments: Command, check: bool = True) -> Process:
+        """Runs another subcommand, such as `link down`, against the same daemon."""
+        return self.machine.run(["uroce", *words(arguments)], env=self.env, root=self.root,
+                                check=check)
+
+    def status(self) -> Any:
+        return json.loads(self.control("status --json").stdout)
+
+
+class Daemon(Uroce):
+    """A dpdk-uroce that answers on `socket`. Commands given to it run on its devices."""
+
+    def __init__(self, machine: Runner, process: Process, socket: Path, root: bool) -> None:
+        super().__init__(machine, env={"UROCE_SOCKET": str(socket)}, root=root)
+        self.process = process
+        self.socket = socket
+        process.wait_for(lambda: self.control("status", check=False).returncode == 0,
+                         "the daemon to answer")
