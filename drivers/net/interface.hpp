@@ -28,7 +28,7 @@ public:
 private:
     Fd changes_;
     std::string name_;
-    addressing::Settings last_;
+    addressing::Settings bare_;  // as last seen, without addresses and routes
 };
 
 }  // namespace uroce::net
