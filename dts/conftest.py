@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from framework.lab import Lab, Unavailable
+from framework.soft_roce import SoftRoce
 from framework.tree import CHECKOUT, Tree
 
 _open_labs = []
@@ -59,9 +60,16 @@ def _lab(tree):
 lab = pytest.fixture(_lab, name="lab")
 # For a module's own fixtures, such as a guest that many cases share.
 module_lab = pytest.fixture(_lab, name="module_lab", scope="module")
+session_lab = pytest.fixture(_lab, name="session_lab", scope="session")
 
 
 @pytest.fixture
 def host(lab):
     """A host of this test's own, with only a loopback interface."""
     return lab.host()
+
+
+@pytest.fixture(scope="session")
+def soft_roce(session_lab):
+    """Linux Soft-RoCE in a guest, wired to a daemon. All suites share it: leave it as it was."""
+    return SoftRoce(session_lab)

@@ -18,7 +18,8 @@ for device in /sys/bus/pci/devices/0000:00:1?.0; do
 done
 ip link set lo up
 
-for place in /host /outside; do mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose root $place; done
+mount -t 9p -o ro,trans=virtio,msize=512000,cache=loose root /host
+mount --bind /host /outside
 for place in proc sys dev; do mount --bind /$place /host/$place; done
 for place in tmp run; do mount -t tmpfs $place /host/$place; done
 mkdir -p /host/dev/shm /host/dev/hugepages "/host${lab:?}" "/host${stage:?}"

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Sequence
 
-from .host import Host
+from .host import PYTHON, Host
 from .process import LocalProcess, Process
 from .runner import Environment
 from .tree import Tree
@@ -49,8 +49,8 @@ class Lab:
         if os.geteuid() != 0:
             # Two nested user namespaces would part the programs of one host from each other.
             owner = self.hold(["unshare", "--map-current-user", "--keep-caps"])
-            self.as_root = ["nsenter", f"--target={owner}", "--user", "--preserve-credentials",
-                            "--keep-caps"]
+            self.as_root = [PYTHON, "-IS", str(Path(__file__).with_name("join_as_owner.py")),
+                            str(owner)]
             self.root_to_user = ["setpriv", "--inh-caps=-all", "--ambient-caps=-all"]
 
     def host(self) -> Host:
