@@ -1,6 +1,5 @@
 #include "net/ethdev_handle.hpp"
 
-#include <fmt/format.h>
 #include <rte_dev.h>
 #include <rte_ethdev.h>
 #include <rte_pci.h>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "base/join.hpp"
 
 namespace uroce::net {
 namespace {
@@ -56,7 +56,7 @@ uint16_t find_or_probe(const std::string& specification) {
     std::vector<std::string> names;
     std::ranges::transform(all_ports(), std::back_inserter(names), port_name);
     fail(ENODEV, "DPDK has no port \"{}\" and could not probe it; {}", specification,
-         names.empty() ? "it has no ports" : fmt::format("it has {}", fmt::join(names, ", ")));
+         names.empty() ? "it has no ports" : "it has " + join(names, ", "));
 }
 
 }  // namespace

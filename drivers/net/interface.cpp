@@ -1,6 +1,5 @@
 #include "net/interface.hpp"
 
-#include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -10,6 +9,7 @@
 
 #include "abi/limits.hpp"
 #include "base/error.hpp"
+#include "base/join.hpp"
 #include "net/kernel_device.hpp"
 #include "net/netlink.hpp"
 #include "net/packet_queue.hpp"
@@ -76,7 +76,7 @@ KernelLink find_link(const std::string& name) {
         names.push_back(link.name);
     }
     fail(ENODEV, "there is no interface \"{}\"; this network namespace has {}", name,
-         fmt::join(names, ", "));
+         join(names, ", "));
 }
 
 // The interface itself, as if untagged, and the VLAN interfaces on it, by index.

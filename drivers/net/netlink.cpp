@@ -39,9 +39,9 @@ std::optional<wire::Gid> to_gid(nl_addr* address) {
     std::memcpy(bytes.data(), nl_addr_get_binary_addr(address),
                 std::min<size_t>(nl_addr_get_len(address), bytes.size()));
     switch (nl_addr_get_family(address)) {
-        case AF_INET: return wire::Gid::from_ipv4(bytes.data());
-        case AF_INET6: return wire::Gid::from_bytes(bytes.data());
-        default: return std::nullopt;
+    case AF_INET: return wire::Gid::from_ipv4(bytes.data());
+    case AF_INET6: return wire::Gid::from_bytes(bytes.data());
+    default: return std::nullopt;
     }
 }
 
@@ -143,7 +143,8 @@ Fd watch_netlink() {
 
 // The tables are read afresh after any change, so lost messages (ENOBUFS) don't matter either.
 void drain_netlink(const Fd& watch) {
-    while (::recv(watch.get(), nullptr, 0, MSG_TRUNC) >= 0 || errno == ENOBUFS) {}
+    while (::recv(watch.get(), nullptr, 0, MSG_TRUNC) >= 0 || errno == ENOBUFS) {
+    }
 }
 
 }  // namespace uroce::net
