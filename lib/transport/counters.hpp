@@ -8,39 +8,43 @@
 namespace uroce::transport {
 
 // clang-format off
-#define UROCE_COUNTERS(COUNTER)        \
-    COUNTER(sent_pkts)                 \
-    COUNTER(sent_bytes)                \
-    COUNTER(rcvd_pkts)                 \
-    COUNTER(rcvd_bytes)                \
-    COUNTER(retransmitted_pkts)        \
-    COUNTER(duplicate_request)         \
-    COUNTER(out_of_sequence)           \
-    COUNTER(packet_seq_err)            \
-    COUNTER(implied_nak_seq_err)       \
-    COUNTER(local_ack_timeout_err)     \
-    COUNTER(rcvd_rnr_err)              \
-    COUNTER(out_of_buffer)             \
-    COUNTER(req_cqe_error)             \
-    COUNTER(resp_cqe_error)            \
-    COUNTER(rx_drop_malformed)         \
-    COUNTER(rx_drop_other_protocol)    \
-    COUNTER(rx_drop_other_mac)         \
-    COUNTER(rx_drop_other_vlan)        \
-    COUNTER(rx_drop_unknown_gid)       \
-    COUNTER(rx_drop_icrc)              \
-    COUNTER(rx_drop_unknown_qp)        \
-    COUNTER(rx_drop_qp_not_ready)      \
-    COUNTER(rx_drop_wrong_service)     \
-    COUNTER(rx_drop_wrong_path)        \
-    COUNTER(rx_drop_pkey)              \
-    COUNTER(rx_drop_qkey)              \
-    COUNTER(rx_drop_refused)           \
-    COUNTER(rx_drop_stale_response)    \
-    COUNTER(rx_drop_link_down)         \
-    COUNTER(rx_drop_overload)          \
-    COUNTER(tx_drop_no_neighbor)       \
-    COUNTER(tx_drop_link_down)         \
+#define UROCE_COUNTERS(COUNTER)         \
+    COUNTER(sent_pkts)                  \
+    COUNTER(sent_bytes)                 \
+    COUNTER(rcvd_pkts)                  \
+    COUNTER(rcvd_bytes)                 \
+    COUNTER(retransmitted_pkts)         \
+    COUNTER(duplicate_request)          \
+    COUNTER(out_of_sequence)            \
+    COUNTER(packet_seq_err)             \
+    COUNTER(implied_nak_seq_err)        \
+    COUNTER(local_ack_timeout_err)      \
+    COUNTER(rcvd_rnr_err)               \
+    COUNTER(out_of_buffer)              \
+    COUNTER(req_cqe_error)              \
+    COUNTER(resp_cqe_error)             \
+    COUNTER(np_ecn_marked_roce_packets) \
+    COUNTER(np_cnp_sent)                \
+    COUNTER(rp_cnp_handled)             \
+    COUNTER(rp_cnp_ignored)             \
+    COUNTER(rx_drop_malformed)          \
+    COUNTER(rx_drop_other_protocol)     \
+    COUNTER(rx_drop_other_mac)          \
+    COUNTER(rx_drop_other_vlan)         \
+    COUNTER(rx_drop_unknown_gid)        \
+    COUNTER(rx_drop_icrc)               \
+    COUNTER(rx_drop_unknown_qp)         \
+    COUNTER(rx_drop_qp_not_ready)       \
+    COUNTER(rx_drop_wrong_service)      \
+    COUNTER(rx_drop_wrong_path)         \
+    COUNTER(rx_drop_pkey)               \
+    COUNTER(rx_drop_qkey)               \
+    COUNTER(rx_drop_refused)            \
+    COUNTER(rx_drop_stale_response)     \
+    COUNTER(rx_drop_link_down)          \
+    COUNTER(rx_drop_overload)           \
+    COUNTER(tx_drop_no_neighbor)        \
+    COUNTER(tx_drop_link_down)          \
     COUNTER(tx_drop_overload)
 // clang-format on
 
@@ -60,6 +64,16 @@ struct Counters {
         for (size_t i = 0; i < values.size(); ++i) values[i] += other.values[i];
         return *this;
     }
+};
+
+// Bytes are those of whole frames.
+struct QpCounters {
+    uint64_t sent_pkts = 0;
+    uint64_t sent_bytes = 0;
+    uint64_t rcvd_pkts = 0;
+    uint64_t rcvd_bytes = 0;
+    uint64_t retransmitted_pkts = 0;
+    uint64_t dropped_pkts = 0;  // of those received
 };
 
 }  // namespace uroce::transport

@@ -31,6 +31,8 @@ struct DeviceTables {
     SlotTable<AddressHandle> address_handles{abi::kMaxAhs, "address handles"};
     memory::KeyTable keys;
     std::atomic<wire::Mtu> active_mtu{wire::Mtu(IBV_MTU_4096)};
+    // ECN, CNPs and DCQCN. Set it before the first QP exists.
+    bool congestion_control = true;
 };
 
 // A receive completion whose data is still queued for DMA, which may yet fail.

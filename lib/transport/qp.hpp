@@ -24,6 +24,8 @@ public:
 
     ibv_qp_type type() const { return context_.setup.type; }
     ibv_qp_state state() const { return context_.state(); }
+    // To be read on the QP's worker.
+    const QpCounters& counters() const { return context_.counters; }
 
     const uint32_t number;
     const unsigned worker;

@@ -71,6 +71,7 @@ public:
     ibv_qp_attr attributes{};
     addressing::Path path;
     addressing::Path alternate_path;
+    QpCounters counters;
 
 private:
     std::atomic<ibv_qp_state> state_ = IBV_QPS_RESET;
