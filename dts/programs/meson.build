@@ -1,0 +1,1 @@
+executable('verbs-check', 'verbs_check/main.cpp', dependencies: [base, ibverbs, threads])
