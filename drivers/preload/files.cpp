@@ -6,6 +6,7 @@
 #include <cstdarg>
 
 #include "preload/interpose.hpp"
+#include "preload/node.hpp"
 #include "preload/redirect.hpp"
 
 namespace uroce::preload {
@@ -13,12 +14,13 @@ namespace {
 
 // Every form of open comes here. `open` is the caller's own form, taking the path.
 template <class Open>
-int open_path(const char* path, [[maybe_unused]] int flags, Open open) {
-    return open(Redirected(path).get());
+int open_path(const char* path, int flags, Open open) {
+    return is_cm_node(path) ? open_cm_node(flags) : open(Redirected(path).get());
 }
 
 // Every form of fstat comes here, with the C library's result.
-int finish_fstat(int result, [[maybe_unused]] int fd, [[maybe_unused]] struct stat* status) {
+int finish_fstat(int result, struct stat* status) {
+    if (result == 0) disguise_cm_channel(*status);
     return result;
 }
 
@@ -41,9 +43,9 @@ bool takes_mode(int flags) { return (flags & O_CREAT) || (flags & O_TMPFILE) == 
         return open_path(path, flags, [&](const char* path) { return next_##name arguments; }); \
     }
 
-#define FSTAT(name)                                               \
-    UROCE_INTERPOSE(int, name, (int fd, struct stat* status)) {   \
-        return finish_fstat(next_##name(fd, status), fd, status); \
+#define FSTAT(name)                                             \
+    UROCE_INTERPOSE(int, name, (int fd, struct stat* status)) { \
+        return finish_fstat(next_##name(fd, status), status);   \
     }
 
 #define REDIRECT(Result, name, parameters, arguments) \

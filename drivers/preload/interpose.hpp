@@ -16,12 +16,16 @@ public:
 
     template <class... Args>
     auto operator()(Args... args) {
+        return find()(args...);
+    }
+
+    Function* find() {
         Function* function = function_.load(std::memory_order_relaxed);
         if (!function) {
             function = reinterpret_cast<Function*>(::dlsym(RTLD_NEXT, name_));
             function_.store(function, std::memory_order_relaxed);
         }
-        return function(args...);
+        return function;
     }
 
 private:

@@ -1,4 +1,5 @@
-preload_sources = files('daemon.cpp', 'files.cpp', 'interfaces.cpp', 'redirect.cpp')
+preload_sources = files('daemon.cpp', 'files.cpp', 'interfaces.cpp', 'node.cpp', 'node_link.cpp',
+    'redirect.cpp')
 
 shared_library('uroce-preload', preload_sources,
     dependencies: [abi, wire, dependency('dl')],

@@ -25,7 +25,7 @@ CommId IbCm::connect(const Route& route, Req req, Time now) {
     Connection& connection = create(State::req_sent, route);
     connection.guid = req.guid;
     connection.qpn = req.qpn;
-    connection.round_trip = wire::timeout_from_code(req.primary.ack_timeout);
+    connection.round_trip = round_trip_of(req);
     connection.patience = wire::timeout_from_code(req.remote_cm_timeout) + connection.round_trip;
     connection.max_retries = req.max_cm_retries;
     req.local_id = connection.id;
@@ -148,6 +148,11 @@ IbCm::PeerKey IbCm::peer_key(Numbered what, uint32_t number, const Route& route,
             what == Numbered::look_up ? route.destination : wire::Gid{}};
 }
 
+// The requester's word is capped, since it decides how long we keep a dead connection.
+Duration IbCm::round_trip_of(const Req& req) {
+    return wire::timeout_from_code(std::min(req.primary.ack_timeout, kResponseTimeout));
+}
+
 IbCm::Connection& IbCm::create(State state, const Route& route) {
     CommId id{};
     while (id == CommId{} || connections_.contains(id)) id = CommId{++last_id_};
@@ -179,16 +184,17 @@ void IbCm::become_established(Connection& connection, Time now) {
     if (connection.disconnect_wanted) disconnect(connection.id, now);
 }
 
+// The record stays only to recognise duplicates. The peer may offer its QP number again at once,
+// as one that has restarted does.
 void IbCm::enter_time_wait(Connection& connection, Time until) {
+    release(connection.qp_entry);
     connection.state = State::time_wait;
     ++lingering_;
     set_deadline(connection, until);
 }
 
-// The record stays only to recognise duplicates. The peer may offer its QP again at once.
 void IbCm::finish_rejected(Connection& connection, Time now) {
     connection.silent = true;
-    release(connection.qp_entry);
     enter_time_wait(connection, now + connection.round_trip);
 }
 

@@ -154,6 +154,7 @@ private:
     bool end_if_stale(const PeerKey& qp, Time now);
 
     static PeerKey peer_key(Numbered what, uint32_t number, const Route& route, uint64_t guid);
+    static Duration round_trip_of(const Req& req);
     Connection& create(State state, const Route& route);
     Connection* find(CommId id);
     Connection* find(const PeerKey& key);

@@ -33,9 +33,7 @@ void IbCm::handle(const Req& req, const Arrival& arrival) {
     connection.remote_qpn = req.qpn;
     connection.transaction = arrival.transaction;
     connection.patience = wire::timeout_from_code(req.local_cm_timeout);
-    // The peer's word is capped, since it decides how long we keep a dead connection.
-    connection.round_trip =
-        wire::timeout_from_code(std::min(req.primary.ack_timeout, kResponseTimeout));
+    connection.round_trip = round_trip_of(req);
     connection.max_retries = req.max_cm_retries;
     connection.id_entry = peers_.emplace(id_key, connection.id).first;
     connection.qp_entry = peers_.emplace(qp_key, connection.id).first;

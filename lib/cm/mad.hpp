@@ -30,6 +30,7 @@ inline constexpr uint8_t kExtendedXrc = 1;
 enum class Subject : uint8_t { req, rep, other };
 
 enum class Reason : uint16_t {
+    no_resources = 3,
     timeout = 4,
     invalid_comm_id = 6,
     invalid_service_id = 8,

@@ -1,0 +1,89 @@
+// What a program knows as an rdma_cm_id, and the answers to its queries.
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "abi/cm_commands.hpp"
+#include "cm/endpoint.hpp"
+#include "cm/host.hpp"
+#include "cm/ib_cm.hpp"
+#include "cm/sources.hpp"
+
+namespace uroce::cm {
+
+// Names an id or a multicast membership. Zero is none.
+enum class Handle : uint32_t {};
+
+inline constexpr uint32_t kUdpQkey = 0x01234567;
+
+// What the REQ and the REP have settled, from this end's side.
+struct Terms {
+    wire::Qpn remote_qpn{};
+    uint32_t receive_psn = 0;
+    uint32_t send_psn = 0;
+    uint8_t responder_resources = 0;
+    uint8_t initiator_depth = 0;
+    uint8_t retry_count = 0;
+    uint8_t rnr_retry_count = 0;
+    uint8_t ack_timeout = kAckTimeout;
+};
+
+struct Id {
+    // In the order in which an id passes through those that it meets.
+    enum class State : uint8_t {
+        idle,
+        bound,
+        listening,
+        resolving,
+        address_resolved,
+        route_resolved,
+        connecting,
+        requested,  // the program has yet to accept or reject
+        replied,    // the program has yet to confirm or reject
+        connected,
+        ended,
+    };
+
+    Handle handle{};
+    uint64_t cookie = 0;               // unknown for a request, until the program accepts it
+    std::optional<ChannelId> channel;  // unknown for a request, until the program reads it
+    Caller owner;                      // the last process to use it
+    pid_t creator = 0;
+    DeviceChoice choice;
+    uint16_t port_space = 0;
+    ibv_qp_type qp_type{};
+    State state = State::idle;
+
+    Endpoint local;
+    Endpoint remote;
+    std::optional<Route> route;  // has only its source until the address is resolved
+    wire::Mtu mtu;
+    Time resolve_deadline = kNever;
+    CommId comm{};
+    Terms terms;
+
+    uint8_t type_of_service = 0;
+    bool reuse_address = false;
+    std::optional<bool> family_only;
+    std::optional<uint8_t> ack_timeout;
+    uint32_t qkey = kUdpQkey;
+    uint32_t backlog = 0;
+
+    std::set<uint64_t> queued_events;
+    uint32_t events_read = 0;
+    std::set<Handle> memberships;
+
+    bool is_datagram() const { return qp_type == IBV_QPT_UD; }
+    uint64_t service_id(uint16_t port) const { return uint64_t{port_space} << 16 | port; }
+};
+
+// For messages: "is listening".
+const char* describe(Id::State state);
+
+ib_uverbs_ah_attr address_vector(const Route& route);
+rdma_ucm_query_route_resp query_route(const Id& id, Host& host);
+// What takes the id's QP to that state. It has no mask if the id doesn't know.
+ib_uverbs_qp_attr qp_attributes(const Id& id, uint32_t qp_state);
+
+}  // namespace uroce::cm

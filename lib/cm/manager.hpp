@@ -1,0 +1,145 @@
+// RDMA-CM: event channels, ids and their commands, above the InfiniBand connection protocol.
+// Commands, messages and the time go in; replies come back, and the rest goes to the Host.
+#pragma once
+
+#include <map>
+#include <random>
+#include <unordered_map>
+#include <vector>
+
+#include "abi/cm_commands.hpp"
+#include "cm/events.hpp"
+#include "cm/ib_cm.hpp"
+#include "cm/id.hpp"
+#include "cm/ports.hpp"
+#include "cm/quota.hpp"
+
+namespace uroce::cm {
+
+struct Census {
+    struct Listener {
+        Endpoint address;
+        uint16_t port_space;
+        pid_t pid;
+    };
+    size_t channels;
+    size_t ids;
+    size_t memberships;
+    size_t connections;
+    size_t time_wait;
+    Counters counters;
+    std::vector<Listener> listeners;
+};
+
+class Manager {
+public:
+    // Where a command comes from.
+    struct Call {
+        Caller caller;
+        ChannelId channel;
+        std::optional<ChannelId> old_channel;  // for MIGRATE_ID
+        Time now;
+    };
+
+    // The seed picks ports, PSNs and communication ids. The host's stacks must not run once the
+    // manager is gone, since they may hold its callbacks.
+    Manager(Host& host, uint32_t seed);
+
+    void open_channel(ChannelId channel, pid_t opener, DeviceChoice choice);
+    // Destroys its ids, and so tells their peers.
+    void close_channel(ChannelId channel, Time now);
+    bool has_events(ChannelId channel) const { return !channels_.at(channel).events.empty(); }
+
+    // The call's channels are open. Explains and throws what the kernel would return.
+    abi::CmCommand::Reply execute(const Call& call, uint32_t code,
+                                  const abi::CmArguments& arguments);
+
+    // Takes the payload of a datagram for QP 1.
+    void receive(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
+                 wire::Bytes mad, Time now);
+    void expire(Time now);
+    Time next_deadline() const;
+
+    Census census() const;
+
+private:
+    using State = Id::State;
+
+    struct Queued {
+        Handle id;         // which counts it; for a request, the listener
+        Handle offspring;  // a request's new id, or a membership
+        Event event;
+    };
+    struct Channel {
+        pid_t opener;
+        DeviceChoice choice;
+        std::set<Handle> ids;
+        std::map<uint64_t, Queued> events;  // in order of arrival
+    };
+    struct Membership {
+        Handle id;
+        uint32_t events_read = 0;
+    };
+
+    // manager.cpp: ids and their events
+    Id* dispatch(const Call& call, uint32_t code, const abi::CmArguments& arguments,
+                 abi::CmResponse& response);
+    Id& create_id(const Call& call, const rdma_ucm_create_id& command);
+    Id& add_id(const Caller& owner);
+    Handle next_handle();
+    Id& find(const Caller& caller, ChannelId channel, uint32_t handle);
+    uint32_t destroy(Id& id, Time now);
+    uint32_t migrate(Id& id, ChannelId to);
+    void post(Id& id, const Event& event);
+    void post_for(Id& id, uint64_t cookie, Event event, Handle offspring);
+    Id& take_event(ChannelId channel, Event& event);
+    static void require(const Id& id, std::initializer_list<State> states);
+
+    // manager_addresses.cpp
+    void set_option(Id& id, const rdma_ucm_set_option& command);
+    void bind(Id& id, const Endpoint& local);
+    void listen(Id& id, uint32_t backlog);
+    void resolve_address(Id& id, const rdma_ucm_resolve_ip& command, Time now);
+    void finish_resolving(Id& id, int error);
+    void resolve_route(Id& id);
+    Handle join(Id& id, const rdma_ucm_join_ip_mcast& command);
+    uint32_t leave(const Call& call, Handle membership);
+
+    // manager_connections.cpp: what a program asks of a connection
+    void connect(Id& id, const rdma_ucm_conn_param& parameters, Time now);
+    Req make_request(const Id& id, const rdma_ucm_conn_param& parameters);
+    void accept(Id& id, const rdma_ucm_accept& command, Time now);
+    void reject(Id& id, const rdma_ucm_reject& command, Time now);
+    void disconnect(Id& id, Time now);
+    void notify(Id& id, uint32_t event, Time now);
+
+    // manager_notices.cpp: what the protocol reports
+    void settle(Time now);
+    void transmit(const Outgoing& message, Time now);
+    void handle(Id& id, const Notice& notice);
+    void handle_reply(Id& id, const Notice& notice);
+    void handle_request(const Notice& notice, const Req& req);
+    void handle_request(const Notice& notice, const SidrReq& req);
+    Id* admit(const Notice& notice, uint64_t service_id, wire::Bytes private_data,
+              ibv_qp_type qp_type, const Event& event);
+    void refuse(const Notice& notice, const Caller& concerned, Reason reason,
+                const std::string& why);
+    void end(Id& id, const Event& event, const std::string& why);
+
+    Host& host_;
+    std::mt19937 random_;
+    IbCm protocol_;
+    Ports ports_;
+    std::unordered_map<ChannelId, Channel> channels_;
+    std::unordered_map<Handle, Id> ids_;
+    std::unordered_map<Handle, Membership> memberships_;
+    std::unordered_map<CommId, Handle> connected_ids_;
+    std::set<std::pair<Time, Handle>> resolving_;
+    uint32_t last_handle_ = 0;
+    uint64_t last_event_ = 0;
+    Quota channel_quota_{abi::kMaxCmChannels, "event channels"};
+    Quota id_quota_{abi::kMaxCmIds, "ids"};
+    Quota membership_quota_{abi::kMaxMulticastGroups, "multicast memberships"};
+};
+
+}  // namespace uroce::cm

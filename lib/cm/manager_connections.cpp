@@ -1,0 +1,155 @@
+// What a program asks of a connection.
+#include <algorithm>
+
+#include "cm/manager.hpp"
+
+namespace uroce::cm {
+namespace {
+
+constexpr uint8_t kMaxRetryCount = 7;
+
+void copy_private_data(const auto& from, wire::MutableBytes to) {
+    if (from.private_data_len > to.size()) {
+        fail(EINVAL, "{} bytes of private data are more than the {} that fit",
+             from.private_data_len, to.size());
+    }
+    std::copy_n(from.private_data, from.private_data_len, to.begin());
+}
+
+void fill_request_data(const Id& id, const rdma_ucm_conn_param& from, wire::MutableBytes to) {
+    IpHeader{id.local.ip, id.local.port, id.remote.ip}.write(to);
+    copy_private_data(from, to.subspan(IpHeader::kSize));
+}
+
+// What a REQ and a REP both say of their sender.
+void fill_offer(auto& offer, const rdma_ucm_conn_param& parameters) {
+    offer.qpn = wire::Qpn{parameters.qp_num & wire::kMask24};
+    offer.responder_resources = parameters.responder_resources;
+    offer.initiator_depth = parameters.initiator_depth;
+    offer.flow_control = parameters.flow_control;
+    offer.rnr_retry_count = std::min(parameters.rnr_retry_count, kMaxRetryCount);
+    offer.srq = parameters.srq;
+}
+
+PathRecord path_of(const Id& id) {
+    return {.local_lid = kPermissiveLid,
+            .remote_lid = kPermissiveLid,
+            .local_gid = id.route->source.gid,
+            .remote_gid = id.route->destination,
+            .flow_label = id.route->flow_label,
+            .traffic_class = id.route->traffic_class,
+            .hop_limit = id.route->hop_limit,
+            .service_level = id.route->service_level,
+            .ack_timeout = id.terms.ack_timeout};
+}
+
+Rep make_reply(const Id& id, const rdma_ucm_conn_param& parameters, uint64_t guid) {
+    Rep rep{.starting_psn = id.terms.receive_psn, .guid = guid};
+    fill_offer(rep, parameters);
+    if (id.qp_type == IBV_QPT_XRC_RECV) {
+        rep.xrc_qpn = std::exchange(rep.qpn, {});
+        rep.initiator_depth = 0;
+        rep.srq = true;
+    }
+    copy_private_data(parameters, rep.private_data);
+    return rep;
+}
+
+}  // namespace
+
+void Manager::connect(Id& id, const rdma_ucm_conn_param& parameters, Time now) {
+    require(id, {State::route_resolved});
+    if (!parameters.valid) fail(EINVAL, "the parameters are missing");
+    if (id.is_datagram()) {
+        SidrReq req{.service_id = id.service_id(id.remote.port)};
+        fill_request_data(id, parameters, req.private_data);
+        id.comm = protocol_.look_up(*id.route, req, now);
+    } else {
+        const Req req = make_request(id, parameters);
+        id.terms.receive_psn = req.starting_psn;
+        id.terms.responder_resources = req.responder_resources;
+        id.terms.retry_count = std::min(parameters.retry_count, kMaxRetryCount);
+        id.comm = protocol_.connect(*id.route, req, now);
+    }
+    connected_ids_[id.comm] = id.handle;
+    id.state = State::connecting;
+}
+
+Req Manager::make_request(const Id& id, const rdma_ucm_conn_param& parameters) {
+    if (id.qp_type == IBV_QPT_XRC_RECV) fail(EINVAL, "an XRC receive QP can only accept");
+    Req req{.service_id = id.service_id(id.remote.port),
+            .guid = host_.device(id.route->source.device).guid,
+            .remote_cm_timeout = kResponseTimeout,
+            .transport = id.qp_type == IBV_QPT_UC ? Transport::uc : Transport::rc,
+            .starting_psn = static_cast<uint32_t>(random_() & wire::kMask24),
+            .local_cm_timeout = kResponseTimeout,
+            .retry_count = std::min(parameters.retry_count, kMaxRetryCount),
+            .mtu_code = static_cast<uint8_t>(id.mtu.code()),
+            .max_cm_retries = kMaxRetries,
+            .primary = path_of(id)};
+    fill_offer(req, parameters);
+    if (id.qp_type == IBV_QPT_XRC_SEND) {
+        req.transport = Transport::extended;
+        req.extended_transport = kExtendedXrc;
+        req.responder_resources = 0;
+    }
+    fill_request_data(id, parameters, req.private_data);
+    return req;
+}
+
+// The active side uses this command too, to confirm the reply.
+void Manager::accept(Id& id, const rdma_ucm_accept& command, Time now) {
+    require(id, {State::requested, State::replied});
+    const rdma_ucm_conn_param& parameters = command.conn_param;
+    if (id.state == State::replied) {
+        protocol_.confirm(id.comm);
+        id.state = State::connected;
+        return;
+    }
+    if (!parameters.valid) fail(EINVAL, "the parameters are missing");
+    if (id.is_datagram()) {
+        SidrRep rep{.qpn = wire::Qpn{parameters.qp_num & wire::kMask24},
+                    .qkey = parameters.qkey ? parameters.qkey : id.qkey};
+        copy_private_data(parameters, rep.private_data);
+        protocol_.answer(id.comm, rep, now);
+        id.qkey = rep.qkey;
+    } else {
+        const Rep rep = make_reply(id, parameters, host_.device(id.route->source.device).guid);
+        protocol_.accept(id.comm, rep, now);
+        id.terms.responder_resources = rep.responder_resources;
+        id.terms.initiator_depth = rep.initiator_depth;
+    }
+    id.cookie = command.uid;
+    id.state = State::connected;
+}
+
+void Manager::reject(Id& id, const rdma_ucm_reject& command, Time now) {
+    require(id, {State::connecting, State::requested, State::replied, State::connected});
+    const Reason reason = command.reason ? Reason{command.reason} : Reason::consumer;
+    if (reason != Reason::consumer && reason != Reason::vendor_option)
+        fail(EINVAL, "a program cannot give reason {}", command.reason);
+    if (id.is_datagram()) {
+        SidrRep rep{.status = SidrStatus::rejected};
+        copy_private_data(command, rep.private_data);
+        protocol_.answer(id.comm, rep, now);
+    } else {
+        Rej rej{.reason = reason};
+        copy_private_data(command, rej.private_data);
+        protocol_.reject(id.comm, rej, now);
+    }
+    id.state = State::ended;
+}
+
+// Both ends call this, in either order, and often more than once.
+void Manager::disconnect(Id& id, Time now) {
+    if (id.state < State::connecting) require(id, {State::connected});
+    protocol_.disconnect(id.comm, now);
+}
+
+void Manager::notify(Id& id, uint32_t event, Time now) {
+    if (event != IBV_EVENT_COMM_EST) fail(EINVAL, "event {} is not IBV_EVENT_COMM_EST", event);
+    require(id, {State::connected});
+    protocol_.establish(id.comm, now);
+}
+
+}  // namespace uroce::cm
