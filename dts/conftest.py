@@ -24,11 +24,28 @@ def pytest_addoption(parser):
                      help="a Meson build directory, set up with -Dtests=true")
     parser.addoption("--prefix", type=Path, default=os.environ.get("UROCE_PREFIX"),
                      help="test this installed tree, not the build directory's")
+    parser.addoption("--daemon", type=Path,
+                     help="use this sanitized dpdk-uroce, and fail on any report from it")
 
 
 def pytest_configure():
     # What root writes here, an ordinary user has to read.
     os.umask(0o022)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the cases that share a lab on one parallel runner, so that a guest boots once."""
+    groups = {}
+    for item in items:
+        if "session_lab" in item.fixturenames:
+            groups[item] = "session"
+        elif "module_lab" in item.fixturenames:
+            groups[item] = item.module.__name__
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group(group))
+    # The long groups start first, and single cases fill the gaps.
+    items.sort(key=lambda item: (groups.get(item) != "session", item not in groups))
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -47,7 +64,8 @@ def tree(request):
     """The installed tree: `prefix`, and `program(name)` for a target of dts/programs."""
     with tempfile.TemporaryDirectory(prefix="dts-tree-", dir="/tmp") as stage:
         os.chmod(stage, 0o755)
-        yield Tree(request.config.option.build, Path(stage), request.config.option.prefix)
+        options = request.config.option
+        yield Tree(options.build, Path(stage), options.prefix, options.daemon)
 
 
 def _lab(tree):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Optional, Sequence
 
 from .machine import Machine
-from .process import TIMEOUT, Argument, Command, LocalProcess, Process, words
+from .process import TIMEOUT, Argument, Command, LocalProcess, Process, wait_until, words
 from .runner import Environment
 
 if TYPE_CHECKING:
@@ -89,6 +89,21 @@ class Host(Machine):
                 if os.readlink(link / "ns/net") == own:
                     found.append(int(link.name))
         return [pid for pid in found if pid != self.pid]
+
+    def daemon_pids(self) -> list[int]:
+        """Those of pids() that run dpdk-uroce."""
+        found = []
+        for pid in self.pids():
+            with contextlib.suppress(OSError):
+                if Path(f"/proc/{pid}/exe").readlink().name == "dpdk-uroce":
+                    found.append(pid)
+        return found
+
+    def stop_daemons(self) -> None:
+        for pid in self.daemon_pids():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        wait_until(lambda: not self.daemon_pids(), "the daemons to end")
 
     def kill_all(self) -> None:
         while pids := self.pids():

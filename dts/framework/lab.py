@@ -15,6 +15,7 @@ from .tree import Tree
 
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = 65534
+_REPORT = "sanitizer"
 
 
 class Unavailable(Exception):
@@ -32,6 +33,7 @@ class Lab:
         self.tree = tree
         self.resources = contextlib.ExitStack()
         self.processes: list[Process] = []
+        self._hosts: list[Host] = []
         self._numbers = itertools.count()
         self.directory = Path(self.resources.enter_context(
             tempfile.TemporaryDirectory(prefix="dts-", dir="/tmp")))
@@ -41,6 +43,9 @@ class Lab:
         self.environment = {"PATH": f"{tree.prefix}/bin:{tree.programs}:{_SYSTEM_PATH}",
                             "LANG": "C", "HOME": str(self.directory),
                             "TMPDIR": str(self.directory), "XDG_RUNTIME_DIR": str(self.directory)}
+        if tree.sanitized:
+            self.environment |= {f"{name}SAN_OPTIONS": f"log_path={self.directory}/{_REPORT}"
+                                 for name in ("A", "UB", "T")}
 
         # Launchers: `as_root` leads from the test to root, and `root_to_user` on to a user.
         self.as_root: list[str] = []
@@ -56,6 +61,7 @@ class Lab:
     def host(self) -> Host:
         host = Host(self)
         self.resources.callback(host.kill_all)
+        self._hosts.append(host)
         return host
 
     def unique(self, name: str) -> str:
@@ -95,4 +101,16 @@ class Lab:
                          if process.running or process in recent)
 
     def close(self) -> None:
-        self.resources.close()
+        with self.resources:
+            if self.tree.sanitized:
+                self._require_no_sanitizer_report()
+
+    def _require_no_sanitizer_report(self) -> None:
+        # A daemon reports its leaks only if it ends in good order.
+        for host in self._hosts:
+            host.stop_daemons()
+        reports = [path.read_text() for path in self.directory.glob(f"{_REPORT}.*")]
+        # Beside ASan, GCC's UBSan ignores log_path.
+        reports += [process.report() for process in self.processes
+                    if "runtime error: " in process.stderr]
+        assert not reports, "\n".join(reports)

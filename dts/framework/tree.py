@@ -15,13 +15,17 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 class Tree:
     """Copies the tree at `prefix`, or else brings `build` up to date and installs it."""
 
-    def __init__(self, build: Path, stage: Path, prefix: Optional[Path] = None) -> None:
+    def __init__(self, build: Path, stage: Path, prefix: Optional[Path] = None,
+                 sanitized_daemon: Optional[Path] = None) -> None:
         self.build = build.resolve()
         self.stage = stage
         self.programs = stage / "programs"
         self.programs.mkdir(parents=True)
         self.prefix = shutil.copytree(prefix, stage / "prefix", symlinks=True) if prefix \
             else self._install(stage)
+        self.sanitized = sanitized_daemon is not None
+        if sanitized_daemon:
+            shutil.copy(sanitized_daemon, self.prefix / "bin/dpdk-uroce")
 
     def program(self, name: str) -> Path:
         """Builds a target of dts/programs if need be, and returns the path to run it by."""

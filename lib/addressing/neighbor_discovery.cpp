@@ -17,7 +17,7 @@ constexpr uint8_t kOverride = 0x20;
 constexpr size_t kFixedSize = 24;
 constexpr size_t kOptionUnit = 8;
 
-struct Message {
+struct NeighborMessage {
     Type type{};
     uint8_t flags = 0;
     Gid target;
@@ -26,7 +26,7 @@ struct Message {
 
 uint8_t mac_option(Type type) { return type == Type::solicitation ? 1 : 2; }
 
-std::optional<Message> parse_message(const Datagram& datagram) {
+std::optional<NeighborMessage> parse_message(const Datagram& datagram) {
     const Bytes bytes = datagram.message;
     const Type type{bytes[0]};
     if (datagram.protocol != Protocol::icmpv6 || datagram.hop_limit != kOnLinkHopLimit ||
@@ -34,7 +34,7 @@ std::optional<Message> parse_message(const Datagram& datagram) {
         bytes.size() < kFixedSize)
         return std::nullopt;
 
-    Message message{type, bytes[4], Gid::from_bytes(&bytes[8])};
+    NeighborMessage message{type, bytes[4], Gid::from_bytes(&bytes[8])};
     if (message.target.is_ipv4()) return std::nullopt;
     for (Bytes options = bytes.subspan(kFixedSize); !options.empty();) {
         const size_t size = options.size() < kOptionUnit ? 0 : options[1] * kOptionUnit;
@@ -46,7 +46,7 @@ std::optional<Message> parse_message(const Datagram& datagram) {
 }
 
 void send(const Link& link, const Ethernet& ethernet, const GidEntry& from, const Gid& destination,
-          const Message& message) {
+          const NeighborMessage& message) {
     std::array<uint8_t, kFixedSize + kOptionUnit> bytes{static_cast<uint8_t>(message.type)};
     bytes[4] = message.flags;
     store_raw(&bytes[8], message.target);
@@ -62,7 +62,7 @@ void send(const Link& link, const Ethernet& ethernet, const GidEntry& from, cons
 }
 
 bool receive_solicitation(const Link& link, Neighbors& neighbors, const Datagram& datagram,
-                          const Message& message, Time now) {
+                          const NeighborMessage& message, Time now) {
     const VlanId vlan = datagram.ethernet.vlan;
     const GidEntry* own = link.table.find(message.target, vlan);
     if (!own || datagram.source.is_multicast()) return false;
@@ -81,7 +81,7 @@ bool receive_solicitation(const Link& link, Neighbors& neighbors, const Datagram
 }
 
 bool receive_advertisement(const Link& link, Neighbors& neighbors, const Datagram& datagram,
-                           const Message& message, Time now) {
+                           const NeighborMessage& message, Time now) {
     const NeighborKey neighbor{datagram.ethernet.vlan, message.target};
     const auto known = neighbors.mac(neighbor);
     // The answer to a unicast solicitation may leave the MAC out.

@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# What the scripts in this folder share. It moves to the top of the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# Debian's own, which sees the python3-* packages.
+export PYTHON=/usr/bin/python3
+
+# One translation unit for each target, so that headers are parsed once.
+# shellcheck disable=SC2034
+UNITY=(-Dunity=on -Dunity_size=1000 -Dcpp_args=-Wno-subobject-linkage)
+
+# quietly COMMAND...: shows the command's output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || { echo "$output" >&2; return 1; }
+}
+
+# configure FOLDER [OPTION]...: sets up a build folder, or gives an existing one these options.
+configure() {
+    if [[ -f $1/build.ninja ]]; then set -- "$@" --reconfigure; fi
+    quietly meson setup "$@"
+}
+
+# stage TITLE COMMAND...: runs the command, and prints how long it took.
+stage() {
+    local start=$SECONDS
+    echo "== $1"
+    "${@:2}"
+    echo "== $1: $((SECONDS - start)) s"
+}
