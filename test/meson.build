@@ -11,6 +11,14 @@ testing = declare_dependency(
     dependencies: [catch2, rapidcheck, wire],
 )
 
+# The simulations spend much of their time here.
+rig = declare_dependency(
+    link_with: static_library('rig', 'support/rig.cpp', dependencies: transport,
+        override_options: 'optimization=1'),
+    include_directories: '.',
+    dependencies: transport,
+)
+
 subdir('wire')
 subdir('addressing')
 subdir('config')

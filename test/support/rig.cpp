@@ -1,0 +1,338 @@
+#include "support/rig.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "wire/icrc.hpp"
+
+namespace uroce::test {
+namespace {
+
+using transport::DeviceTables;
+
+// Clearing new tables costs more than most tests, so nodes pass theirs on.
+std::vector<std::unique_ptr<DeviceTables>> spare_tables;
+
+DeviceTables& take_tables() {
+    if (spare_tables.empty()) return *new DeviceTables;
+    DeviceTables* tables = spare_tables.back().release();
+    spare_tables.pop_back();
+    tables->congestion_control = true;
+    return *tables;
+}
+
+wire::Gid gid_of(uint8_t node, wire::NetworkType network) {
+    const uint8_t ipv4[] = {192, 0, 2, node};
+    if (network == wire::NetworkType::ipv4) return wire::Gid::from_ipv4(ipv4);
+    return {{0x20, 0x01, 0x0d, 0xb8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, node}};
+}
+
+wire::Mac mac_of(uint8_t node) { return {{2, 0, 0, 0, 0, node}}; }
+
+transport::RaiseEvent record_in(Events& events) {
+    return [&events](ibv_event_type event) { events.push_back(event); };
+}
+
+}  // namespace
+
+size_t LocalMemory::transfer(memory::Direction direction, std::span<const iovec> local,
+                             std::span<const iovec> remote) {
+    size_t moved = 0;
+    auto ours = local.begin();
+    for (const iovec& piece : remote) {
+        for (size_t at = 0; at < piece.iov_len; at += ours++->iov_len) {
+            uint8_t* theirs = static_cast<uint8_t*>(piece.iov_base) + at;
+            const auto address = reinterpret_cast<uint64_t>(theirs);
+            if (address < hole_.addr + hole_.length && hole_.addr < address + ours->iov_len)
+                return moved;
+            const bool reading = direction == memory::Direction::read;
+            std::memcpy(reading ? ours->iov_base : theirs, reading ? theirs : ours->iov_base,
+                        ours->iov_len);
+            moved += ours->iov_len;
+        }
+    }
+    return moved;
+}
+
+OwnedRing::OwnedRing(uint32_t capacity, uint32_t stride) {
+    const abi::RingLayout layout{{}, capacity, stride};
+    lines_.resize(layout.size() / sizeof(Line));
+    static_cast<abi::Ring&>(*this) = {reinterpret_cast<uint8_t*>(lines_.data()), layout};
+}
+
+Region::Region(memory::AddressSpace& space, uint32_t key, size_t size, uint32_t access,
+               memory::PdId pd)
+    : bytes(size),
+      key(key),
+      entry(memory::KeyKind::region, pd, {{&space, address()}, address(), size, access, key}) {}
+
+Cq::Cq(uint32_t capacity)
+    : ring(capacity, sizeof(abi::Cqe)),
+      queue(header, {ring}, [this] { ++notifications; }, record_in(events)) {}
+
+std::optional<abi::Cqe> Cq::poll() {
+    abi::RingHeader& indices = ring.header();
+    if (indices.consumed == indices.produced) return std::nullopt;
+    const auto entry = wire::load_raw<abi::Cqe>(ring.slot(indices.consumed++));
+    if (entry.flags & abi::kCqeCarriesPayload)
+        std::memcpy(reinterpret_cast<void*>(entry.payload_address), entry.payload, entry.byte_len);
+    return entry;
+}
+
+std::vector<abi::Cqe> Cq::poll_all() {
+    std::vector<abi::Cqe> entries;
+    while (const auto entry = poll()) entries.push_back(*entry);
+    return entries;
+}
+
+std::vector<ibv_wc_status> Cq::statuses() {
+    std::vector<ibv_wc_status> statuses;
+    while (const auto entry = poll()) statuses.push_back(ibv_wc_status(entry->status));
+    return statuses;
+}
+
+bool ReceiveRing::post(uint64_t wr_id, const Sges& sges) {
+    const uint32_t index = header().produced;
+    wire::store_raw(slot(index), abi::ReceiveWqe{wr_id, static_cast<uint32_t>(sges.size())});
+    std::ranges::copy(sges, reinterpret_cast<ibv_sge*>(slot(index) + sizeof(abi::ReceiveWqe)));
+    return publish_needs_doorbell(index + 1);
+}
+
+Endpoint::Endpoint(Node& node, uint32_t number, const QpOptions& options)
+    : node(node),
+      sends(options.send_depth, 256),
+      send_cq(options.cq_depth),
+      receive_cq(options.cq_depth),
+      qp(node.engine.environment(), 0,
+         {.number = number,
+          .type = options.type,
+          .pd = kPd,
+          .signal_all = options.signal_all,
+          .send_ring = options.type == IBV_QPT_XRC_RECV ? abi::Ring() : sends,
+          .receive_ring = options.srq || options.xrc_domain ? abi::Ring() : receives,
+          .srq = options.srq ? &options.srq->queue : nullptr,
+          .xrc_domain = options.xrc_domain,
+          .send_cq = &send_cq.queue,
+          .receive_cq = &receive_cq.queue,
+          .raise = record_in(events),
+          .explain = [this](abi::Blame blame, std::string text) {
+              explanations.push_back({blame, std::move(text)});
+          }}) {}
+
+void Endpoint::connect(const Endpoint& peer, const Connection& how) {
+    transport::Modification change{.attributes = {.path_mtu = how.mtu,
+                                                  .qkey = kQkey,
+                                                  .rq_psn = how.psn,
+                                                  .sq_psn = how.psn,
+                                                  .dest_qp_num = peer.qp.number,
+                                                  .qp_access_flags = how.access,
+                                                  .max_rd_atomic = how.reads,
+                                                  .max_dest_rd_atomic = how.reads,
+                                                  .min_rnr_timer = how.rnr_timer,
+                                                  .port_num = 1,
+                                                  .timeout = how.timeout,
+                                                  .retry_cnt = how.retry_count,
+                                                  .rnr_retry = how.rnr_retry},
+                                   .path = node.path_to(peer.node, how)};
+    const auto step = [&](ibv_qp_state state, uint32_t mask) {
+        change.attributes.qp_state = state;
+        change.mask = mask | IBV_QP_STATE;
+        if (state <= how.state) modify(change);
+    };
+    const bool datagram = qp.type() == IBV_QPT_UD;
+    const bool requests = qp.type() == IBV_QPT_RC || qp.type() == IBV_QPT_XRC_SEND;
+    const bool responds = qp.type() == IBV_QPT_RC || qp.type() == IBV_QPT_XRC_RECV;
+    step(IBV_QPS_INIT,
+         IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
+    step(IBV_QPS_RTR,
+         (datagram ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
+             (responds ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0));
+    step(IBV_QPS_RTS,
+         IBV_QP_SQ_PSN | (requests || responds ? IBV_QP_TIMEOUT : 0) |
+             (requests ? IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0));
+}
+
+void Endpoint::modify(const transport::Modification& change) { node.engine.modify(qp, change); }
+
+void Endpoint::move_to(ibv_qp_state state) { modify({{.qp_state = state}, IBV_QP_STATE}); }
+
+void Endpoint::post(const Work& work) {
+    abi::SendWqe wqe{.opcode = static_cast<uint8_t>(work.opcode),
+                     .flags = work.flags,
+                     .immediate = work.immediate,
+                     .srq_number = work.srq_number,
+                     .rdma = {work.remote.addr, work.remote.lkey, work.swap_or_add, work.compare}};
+    if (work.datagram) wqe.datagram = *work.datagram;
+    if (work.bind) wqe.bind = *work.bind;
+    for (const ibv_sge& sge : work.sges) wqe.length += sge.length;
+
+    const uint32_t index = sends.header().produced;
+    uint8_t* end = sends.slot(index) + sizeof wqe;
+    if (work.payload != Work::Payload::inlined) {
+        wqe.sge_count = work.sges.size();
+        end = reinterpret_cast<uint8_t*>(
+            std::ranges::copy(work.sges, reinterpret_cast<ibv_sge*>(end)).out);
+    }
+    if (work.payload != Work::Payload::in_memory) {
+        wqe.flags |= abi::kSendCarriesPayload;
+        for (const ibv_sge& sge : work.sges) end = std::ranges::copy(bytes_of(sge), end).out;
+    }
+    wire::store_raw(sends.slot(index), wqe);
+    publish(index + 1);
+}
+
+void Endpoint::publish(uint32_t produced) {
+    if (sends.publish_needs_doorbell(produced)) node.engine.ring(qp);
+}
+
+void Endpoint::post_receive(uint64_t wr_id, const Sges& sges) {
+    if (receives.post(wr_id, sges)) node.engine.ring(qp);
+}
+
+Node::Node(uint8_t number)
+    : number(number),
+      tables(take_tables()),
+      engine(tables, 0),
+      frame_memory_(new uint8_t[buffers * wire::kMaxFrameSize]),
+      last_number_(number * 100) {
+    for (size_t i = 0; i < buffers; ++i)
+        engine.frames().lend(i, &frame_memory_[i * wire::kMaxFrameSize]);
+}
+
+Node::~Node() {
+    for (Endpoint& endpoint : endpoints_) {
+        engine.remove(endpoint.qp);
+        tables.qps.erase(endpoint.qp.number);
+    }
+    for (const Srq& srq : srqs_) tables.srqs.erase(srq.queue.number);
+    for (const auto& handle : address_handles_) tables.address_handles.erase(handle.number);
+    for (const memory::Key& window : windows_) tables.keys.erase(window.number);
+    for (const Region& region : regions_) tables.keys.erase(region.entry.number);
+    spare_tables.emplace_back(&tables);
+}
+
+Endpoint& Node::add_qp(const QpOptions& options) {
+    Endpoint& endpoint = endpoints_.emplace_back(*this, ++last_number_, options);
+    tables.qps.insert(endpoint.qp);
+    return endpoint;
+}
+
+Srq& Node::add_srq() {
+    Srq& srq = srqs_.emplace_back();
+    srq.queue.number = ++last_number_;
+    srq.queue.raise = record_in(srq.events);
+    tables.srqs.insert(srq.queue);
+    return srq;
+}
+
+Region& Node::add_region(size_t size, uint32_t access, memory::PdId pd) {
+    Region& region = regions_.emplace_back(memory, ++last_number_ << 8, size, access, pd);
+    tables.keys.insert(region.entry);
+    return region;
+}
+
+uint32_t Node::add_window(memory::KeyKind kind) {
+    const uint32_t key = ++last_number_ << 8;
+    tables.keys.insert(windows_.emplace_back(kind, kPd, memory::Grant{.key = key}));
+    return key;
+}
+
+uint32_t Node::add_address_handle(const Node& to, const Connection& how, memory::PdId pd) {
+    address_handles_.push_back({++last_number_, pd, path_to(to, how)});
+    tables.address_handles.insert(address_handles_.back());
+    return last_number_;
+}
+
+addressing::Path Node::path_to(const Node& to, const Connection& how) const {
+    const wire::Envelope envelope{.ethernet = {mac_of(to.number), mac_of(number), how.vlan},
+                                  .network = how.network,
+                                  .source = gid_of(number, how.network),
+                                  .destination = gid_of(to.number, how.network),
+                                  .udp_source_port = 0xc000};
+    auto next_hop = std::make_shared<addressing::NextHop>();
+    next_hop->target = mac_of(to.number).to_integer() | addressing::NextHop::kPort;
+    return {envelope, wire::HeaderTemplate(envelope), next_hop};
+}
+
+std::vector<Frame> Node::turn(Time now, const std::vector<Frame>& arrivals) {
+    engine.set_time(now);
+    engine.frames().set_limit(buffers);
+    for (const Frame& frame : arrivals) {
+        const wire::Packet packet = parse_valid(frame);
+        if (transport::Qp* qp = tables.qps.find(value(packet.headers.destination_qp)))
+            engine.receive(*qp, packet, 0);
+    }
+    engine.commit();
+    engine.transmit(budget);
+
+    std::vector<Frame> sent;
+    for (const transport::FrameBatch::Frame& frame : engine.frames().frames())
+        if (!frame.withdrawn) sent.emplace_back(frame.draft.frame.begin(), frame.draft.frame.end());
+    engine.frames().clear();
+    return sent;
+}
+
+Node& Network::add_node() {
+    in_flight_.emplace_back();
+    return nodes_.emplace_back(nodes_.size() + 1);
+}
+
+void Network::inject(Frame frame, Duration delay) {
+    const size_t node = frame[sizeof(wire::Mac) - 1];
+    in_flight_.at(node - 1).emplace(now + delay, std::move(frame));
+}
+
+bool Network::step(Time limit) {
+    for (Node& node : nodes_) {
+        std::vector<Frame> arrivals;
+        auto& queue = in_flight_[node.number - 1];
+        while (!queue.empty() && queue.begin()->first <= now)
+            arrivals.push_back(std::move(queue.extract(queue.begin()).mapped()));
+        for (Frame& frame : node.turn(now, arrivals)) {
+            wire::Packet packet;
+            wire::parse(frame, packet);
+            for (const Duration delay : link ? link(frame, packet) : std::vector{kLatency})
+                inject(frame, delay);
+        }
+        if (workers_sleep && !node.engine.has_ready()) node.engine.stop_watching();
+    }
+
+    Time next = kNever;
+    for (const Node& node : nodes_) {
+        const auto& queue = in_flight_[node.number - 1];
+        next = std::min({next, node.engine.has_ready() ? now + 1us : node.engine.next_deadline(),
+                         queue.empty() ? kNever : queue.begin()->first});
+    }
+    if (std::min(next, limit) != kNever) now = std::max(now, std::min(next, limit));
+    return next < limit;
+}
+
+void Network::run_for(Duration span) {
+    const Time end = now + span;
+    while (step(end));
+}
+
+wire::Packet parse_valid(const Frame& frame) {
+    wire::Packet packet;
+    if (wire::parse(frame, packet) != wire::Parsed::roce || !wire::icrc_is_valid(packet))
+        fail(EINVAL, "a frame of {} bytes is not valid RoCE", frame.size());
+    return packet;
+}
+
+Frame build_frame(const wire::Envelope& envelope, const wire::Headers& headers,
+                  wire::Bytes payload) {
+    Frame frame(wire::kMaxFrameSize);
+    const wire::Draft draft = wire::HeaderTemplate(envelope).build(frame, headers, payload.size());
+    std::ranges::copy(payload, draft.payload.begin());
+    draft.seal();
+    frame.resize(draft.frame.size());
+    return frame;
+}
+
+void connect(Endpoint& a, Endpoint& b, const Connection& how) {
+    a.connect(b, how);
+    b.connect(a, how);
+}
+
+}  // namespace uroce::test

@@ -1,0 +1,398 @@
+// Each operation has memory of its own, which is checked and then wiped when it completes. So
+// whatever is done twice, late or in the wrong place leaves bytes behind. Order shows in a ledger
+// word that atomics, WRITEs and READs share.
+#include "transport/simulation.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+#include <unordered_map>
+
+#include "base/error.hpp"
+#include "support/rig.hpp"
+#include "wire/ecn.hpp"
+
+namespace uroce::test {
+namespace {
+
+#define EXPECT(condition) ((condition) ? void() : fail(EINVAL, "line {}: {}", __LINE__, #condition))
+
+class Dice {
+public:
+    explicit Dice(uint64_t seed) : random_(seed) {}
+
+    uint64_t word() { return random_(); }
+    uint32_t below(uint32_t end) { return random_() % end; }
+    bool percent(unsigned chance) { return below(100) < chance; }
+    template <class T>
+    T pick(std::initializer_list<T> choices) {
+        return choices.begin()[below(choices.size())];
+    }
+    Frame bytes(size_t size) {
+        Frame data(size + sizeof(uint64_t));
+        uint64_t value = word();
+        for (size_t at = 0; at < size; at += sizeof value)
+            wire::store_raw(&data[at], value += 0x9e3779b97f4a7c15);
+        data.resize(size);
+        return data;
+    }
+
+private:
+    std::mt19937_64 random_;
+};
+
+void store(const Sges& sges, wire::Bytes data) {
+    for (const ibv_sge& sge : sges) {
+        std::ranges::copy(data.first(sge.length), bytes_of(sge).begin());
+        data = data.subspan(sge.length);
+    }
+}
+
+bool starts_with(const Sges& sges, wire::Bytes data) {
+    for (const ibv_sge& sge : sges) {
+        const size_t size = std::min<size_t>(sge.length, data.size());
+        if (size > 0 && std::memcmp(bytes_of(sge).data(), data.data(), size) != 0) return false;
+        data = data.subspan(size);
+    }
+    return data.empty();
+}
+
+void wipe(const Sges& sges, size_t size) {
+    for (const ibv_sge& sge : sges) {
+        const size_t piece = std::min<size_t>(sge.length, size);
+        std::fill_n(bytes_of(sge).data(), piece, 0);
+        size -= piece;
+    }
+}
+
+bool is_wiped(const Frame& bytes) {
+    return bytes[0] == 0 && std::memcmp(bytes.data(), &bytes[1], bytes.size() - 1) == 0;
+}
+
+struct Operation {
+    Work work;
+    ibv_wc_opcode completion{};
+    Frame data;           // what it moves, or what an atomic returns
+    bool on_ledger = false;
+    bool completed = false;
+
+    bool is_send() const { return completion == IBV_WC_SEND; }
+    bool has_immediate() const {
+        return work.opcode == IBV_WR_SEND_WITH_IMM || work.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    }
+    bool takes_receive() const { return is_send() || has_immediate(); }
+    bool writes_own_target() const { return completion == IBV_WC_RDMA_WRITE && !on_ledger; }
+};
+
+// One node's memory and receives.
+struct Side {
+    Node& node;
+    Srq* srq = nullptr;
+    std::vector<Region*> regions;
+    std::vector<Sges> receives;  // by wr_id
+};
+
+// One direction of one connection.
+struct Flow {
+    Side& from;
+    Side& to;
+    Endpoint& sender;
+    Endpoint& receiver;
+    Region& ledger;
+    uint64_t ledger_value = 0;
+    bool ledger_being_read = false;
+    std::vector<Operation> operations;
+    std::deque<uint64_t> unposted_receives;
+    size_t posted = 0;
+    size_t completed = 0;
+    size_t received = 0;
+    size_t receives_due = 0;
+
+    bool is_done() const { return completed == operations.size() && receives_due == 0; }
+};
+
+class Simulation {
+public:
+    explicit Simulation(uint64_t seed);
+    void run(Coverage& coverage);
+
+private:
+    void plan(Flow& flow);
+    void plan_transfer(Flow& flow, Operation& operation);
+    void plan_on_ledger(Flow& flow, Operation& operation);
+    uint32_t pick_size();
+    ibv_sge allocate(Side& side, uint32_t size);
+    Sges scatter(Side& side, uint32_t size);
+    std::vector<Duration> carry(Frame& frame, const wire::Packet& packet);
+
+    void post(Flow& flow);
+    void check_send(Flow& flow, const abi::Cqe& entry) const;
+    static void check_receive(Flow& flow, const abi::Cqe& entry);
+
+    Dice dice_;
+    Network network_;
+    Side a_{network_.add_node()};
+    Side b_{network_.add_node()};
+    std::deque<Flow> flows_;
+    uint32_t mtu_ = 0;
+    bool signal_all_ = dice_.percent(20);
+    bool shared_receives_ = false;
+    unsigned large_left_ = dice_.percent(3) ? 2 : 0;
+    unsigned loss_ = dice_.pick({0, 1, 5, 20});
+    unsigned duplication_ = dice_.pick({0, 1, 20});
+    unsigned reordering_ = dice_.pick({0, 1, 20});
+    unsigned marking_ = dice_.pick({0, 0, 0, 10});
+    unsigned eagerness_ = dice_.pick({5, 50, 100});  // to post receives
+    std::unordered_map<uint64_t, unsigned> losses_;
+};
+
+Simulation::Simulation(uint64_t seed) : dice_(seed) {
+    const Connection how{
+        .mtu = ibv_mtu(1 + dice_.below(5)),
+        .psn = dice_.percent(50) ? wire::kMask24 - dice_.below(200) : dice_.below(wire::kMask24),
+        .timeout = dice_.pick<uint8_t>({8, 14}),
+        .rnr_timer = dice_.pick<uint8_t>({8, 12, 20}),
+        .reads = dice_.pick<uint8_t>({1, 2, 3, 16}),
+        .vlan = wire::VlanId(dice_.pick({0, 100})),
+        .network = wire::NetworkType(dice_.below(3))};
+    mtu_ = wire::Mtu(how.mtu).bytes();
+    const unsigned pairs = dice_.pick({1, 1, 2});
+    const bool with_srq = dice_.percent(30);
+    shared_receives_ = with_srq && pairs > 1;
+    for (Side* side : {&a_, &b_}) {
+        side->srq = with_srq ? &side->node.add_srq() : nullptr;
+        side->node.buffers = dice_.pick<size_t>({2, 16, 128});
+        side->node.budget = dice_.pick<size_t>({1, 7, 64});
+    }
+    for (unsigned pair = 0; pair < pairs; ++pair) {
+        QpOptions options{.send_depth = dice_.pick({1U, 4U, 64U}), .cq_depth = 64};
+        options.signal_all = signal_all_;
+        options.srq = a_.srq;
+        Endpoint& a = a_.node.add_qp(options);
+        options.srq = b_.srq;
+        Endpoint& b = b_.node.add_qp(options);
+        connect(a, b, how);
+        plan(flows_.emplace_back(Flow{a_, b_, a, b, b_.node.add_region(sizeof(uint64_t))}));
+        plan(flows_.emplace_back(Flow{b_, a_, b, a, a_.node.add_region(sizeof(uint64_t))}));
+    }
+    network_.link = std::bind_front(&Simulation::carry, this);
+}
+
+void Simulation::plan(Flow& flow) {
+    flow.operations.resize(dice_.below(30));
+    size_t unsignalled = 0;
+    for (Operation& operation : flow.operations) {
+        // A full queue of unsignalled requests would never come free.
+        const bool signalled = dice_.percent(50) || &operation == &flow.operations.back() ||
+                               unsignalled + 1 == flow.sender.sends.capacity();
+        unsignalled = signalled ? 0 : unsignalled + 1;
+        operation.work.flags = signalled ? abi::kSendSignaled : 0;
+        if (dice_.percent(10)) operation.work.flags |= abi::kSendFence;
+        if (dice_.percent(30)) {
+            plan_on_ledger(flow, operation);
+        } else {
+            plan_transfer(flow, operation);
+        }
+    }
+}
+
+void Simulation::plan_transfer(Flow& flow, Operation& operation) {
+    Work& work = operation.work;
+    work.opcode = dice_.pick({IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE,
+                              IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ, IBV_WR_RDMA_READ});
+    const bool read = work.opcode == IBV_WR_RDMA_READ;
+    const bool send = work.opcode == IBV_WR_SEND || work.opcode == IBV_WR_SEND_WITH_IMM;
+    operation.completion = send ? IBV_WC_SEND : read ? IBV_WC_RDMA_READ : IBV_WC_RDMA_WRITE;
+
+    // Any receive of a shared queue may get any message.
+    const uint32_t shared_size = 3 * mtu_;
+    const uint32_t size = send && shared_receives_ ? std::min(pick_size(), shared_size) : pick_size();
+    operation.data = dice_.bytes(size);
+    work.immediate = dice_.word();
+    work.sges = scatter(flow.from, size);
+    if (!send) work.remote = allocate(flow.to, size);
+    store(read ? Sges{work.remote} : work.sges, operation.data);
+    if (!read && size <= Endpoint::kMostInline) work.payload = Work::Payload(dice_.below(3));
+
+    if (!operation.takes_receive()) return;
+    const uint32_t room = (send ? size : 0) + dice_.pick({0, 0, 100});
+    flow.unposted_receives.push_back(flow.to.receives.size());
+    flow.to.receives.push_back(scatter(flow.to, shared_receives_ ? shared_size : room));
+    ++flow.receives_due;
+}
+
+void Simulation::plan_on_ledger(Flow& flow, Operation& operation) {
+    Work& work = operation.work;
+    uint64_t& ledger = flow.ledger_value;
+    operation.on_ledger = true;
+    work.opcode = dice_.pick({IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP,
+                              IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ});
+    work.sges = {allocate(flow.from, sizeof ledger)};
+    work.remote = flow.ledger.sge(0, sizeof ledger);
+    work.swap_or_add = dice_.word();
+    work.compare = ledger + dice_.below(2);
+    // Without a fence, a READ may see what later requests do.
+    const bool read = work.opcode == IBV_WR_RDMA_READ;
+    if (std::exchange(flow.ledger_being_read, read) && !read) work.flags |= abi::kSendFence;
+
+    if (work.opcode == IBV_WR_RDMA_WRITE) ledger = work.swap_or_add;
+    operation.data.resize(sizeof ledger);
+    wire::store_raw(operation.data.data(), ledger);
+    if (work.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        operation.completion = IBV_WC_FETCH_ADD;
+        ledger += work.swap_or_add;
+    } else if (work.opcode == IBV_WR_ATOMIC_CMP_AND_SWP) {
+        operation.completion = IBV_WC_COMP_SWAP;
+        if (ledger == work.compare) ledger = work.swap_or_add;
+    } else {
+        operation.completion = read ? IBV_WC_RDMA_READ : IBV_WC_RDMA_WRITE;
+        if (!read) store(work.sges, operation.data);
+    }
+}
+
+uint32_t Simulation::pick_size() {
+    if (large_left_ > 0 && dice_.percent(20)) {
+        --large_left_;
+        return (1 << 20) + dice_.below(2 << 20);
+    }
+    if (dice_.percent(2)) return dice_.below(80 * mtu_);
+    return dice_.pick({0U, 1U, mtu_ - 1, mtu_, mtu_ + 1, 2 * mtu_, dice_.below(80),
+                       dice_.below(5 * mtu_)});
+}
+
+// In a region of its own, at any alignment, with guard bytes on both sides.
+ibv_sge Simulation::allocate(Side& side, uint32_t size) {
+    constexpr uint32_t kGuard = 16;
+    side.regions.push_back(&side.node.add_region(size + 2 * kGuard));
+    return side.regions.back()->sge(1 + dice_.below(kGuard), size);
+}
+
+Sges Simulation::scatter(Side& side, uint32_t size) {
+    Sges sges;
+    for (uint32_t cuts = dice_.pick({0, 0, 1, 4}); cuts > 0; --cuts) {
+        sges.push_back(allocate(side, dice_.below(size + 1)));
+        size -= sges.back().length;
+    }
+    if (size > 0 || dice_.percent(50)) sges.push_back(allocate(side, size));
+    return sges;
+}
+
+std::vector<Duration> Simulation::carry(Frame& frame, const wire::Packet& packet) {
+    const wire::Headers& headers = packet.headers;
+    // Losing one PSN too often would rightly end the connection.
+    const uint64_t identity = uint64_t{value(headers.destination_qp)} << 32 |
+                              wire::describe(headers.opcode).is_response() << 24 |
+                              headers.psn.value();
+    if (dice_.percent(loss_) && ++losses_[identity] <= 2) return {};
+    if (dice_.percent(marking_)) wire::mark_congestion(frame);
+
+    std::vector<Duration> delays{Network::kLatency};
+    if (dice_.percent(reordering_)) delays[0] += dice_.pick<Duration>({1us, 5us, 100us});
+    // Some duplicates come long after their operation has completed.
+    if (dice_.percent(duplication_)) delays.push_back(dice_.pick<Duration>({2us, 30us, 100ms}));
+    return delays;
+}
+
+void Simulation::post(Flow& flow) {
+    for (unsigned burst = dice_.below(12); burst > 0; --burst) {
+        if (flow.posted == flow.operations.size() ||
+            flow.posted - flow.completed == flow.sender.sends.capacity())
+            break;
+        const Operation& operation = flow.operations[flow.posted++];
+        flow.sender.post(operation.work);
+        if (operation.work.payload == Work::Payload::inlined) wipe(operation.work.sges, SIZE_MAX);
+    }
+    ReceiveRing& ring = flow.to.srq ? flow.to.srq->ring : flow.receiver.receives;
+    while (!flow.unposted_receives.empty() && !ring.is_full() && dice_.percent(eagerness_)) {
+        const uint64_t id = flow.unposted_receives.front();
+        flow.unposted_receives.pop_front();
+        EXPECT(!ring.post(id, flow.to.receives[id]));
+    }
+}
+
+void Simulation::check_send(Flow& flow, const abi::Cqe& entry) const {
+    EXPECT(entry.status == IBV_WC_SUCCESS);
+    EXPECT(entry.wr_id >= flow.completed && entry.wr_id < flow.posted);
+    EXPECT(entry.opcode == flow.operations[entry.wr_id].completion);
+    EXPECT(entry.byte_len == flow.operations[entry.wr_id].data.size());
+    for (; flow.completed <= entry.wr_id; ++flow.completed) {
+        Operation& operation = flow.operations[flow.completed];
+        const Work& work = operation.work;
+        EXPECT((signal_all_ || (work.flags & abi::kSendSignaled)) ==
+               (flow.completed == entry.wr_id));
+        if (operation.takes_receive()) EXPECT(flow.received > flow.completed);
+        if (operation.writes_own_target()) EXPECT(starts_with({work.remote}, operation.data));
+        if (work.payload != Work::Payload::inlined) EXPECT(starts_with(work.sges, operation.data));
+        wipe(work.sges, SIZE_MAX);
+        if (!operation.on_ledger) wipe({work.remote}, SIZE_MAX);
+        operation.completed = true;
+    }
+}
+
+void Simulation::check_receive(Flow& flow, const abi::Cqe& entry) {
+    EXPECT(entry.status == IBV_WC_SUCCESS);
+    const Operation* operation = nullptr;
+    do {
+        EXPECT(flow.received < flow.posted);
+        operation = &flow.operations[flow.received++];
+        if (operation->writes_own_target() && !operation->completed)
+            EXPECT(starts_with({operation->work.remote}, operation->data));
+    } while (!operation->takes_receive());
+
+    --flow.receives_due;
+    EXPECT(entry.qpn == flow.receiver.qp.number);
+    EXPECT(entry.opcode == (operation->is_send() ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM));
+    EXPECT(entry.byte_len == operation->data.size());
+    EXPECT(entry.wc_flags == (operation->has_immediate() ? IBV_WC_WITH_IMM : 0));
+    if (operation->has_immediate()) EXPECT(entry.immediate == operation->work.immediate);
+    if (!operation->is_send()) return;
+    const Sges& buffer = flow.to.receives.at(entry.wr_id);
+    EXPECT(starts_with(buffer, operation->data));
+    wipe(buffer, operation->data.size());
+}
+
+void Simulation::run(Coverage& coverage) {
+    const Time give_up = network_.now + 1h;
+    while (!std::ranges::all_of(flows_, &Flow::is_done)) {
+        EXPECT(network_.now < give_up);
+        for (Flow& flow : flows_) post(flow);
+        network_.workers_sleep = dice_.percent(30);
+        network_.step(network_.now + 10ms);
+        for (Flow& flow : flows_) {
+            while (const auto entry = flow.receiver.receive_cq.poll()) check_receive(flow, *entry);
+            while (const auto entry = flow.sender.send_cq.poll()) check_send(flow, *entry);
+        }
+    }
+    network_.run();
+
+    for (Flow& flow : flows_) {
+        EXPECT(!flow.sender.send_cq.poll() && !flow.receiver.receive_cq.poll());
+        EXPECT(flow.sender.qp.state() == IBV_QPS_RTS && flow.sender.events.empty());
+        EXPECT(flow.sender.query().sq_psn == flow.receiver.query().rq_psn);
+        EXPECT(wire::load_raw<uint64_t>(flow.ledger.bytes.data()) == flow.ledger_value);
+        for (const Explanation& explanation : flow.sender.explanations)
+            EXPECT(explanation.blame == abi::Blame::elsewhere);
+        coverage.operations += flow.operations.size();
+        for (const Operation& operation : flow.operations) coverage.bytes += operation.data.size();
+    }
+    for (Side* side : {&a_, &b_}) {
+        using enum transport::Counter;
+        for (const Region* region : side->regions) EXPECT(is_wiped(region->bytes));
+        coverage.retransmissions += side->node.count(retransmitted_pkts);
+        coverage.timeouts += side->node.count(local_ack_timeout_err);
+        coverage.sequence_naks += side->node.count(packet_seq_err);
+        coverage.implied_naks += side->node.count(implied_nak_seq_err);
+        coverage.rnr_naks += side->node.count(rcvd_rnr_err);
+        coverage.duplicates += side->node.count(duplicate_request);
+        coverage.cnps += side->node.count(rp_cnp_handled);
+        // A clean network never makes anybody wait for a timer.
+        if (loss_ + duplication_ + reordering_ == 0)
+            EXPECT(side->node.count(local_ack_timeout_err) == 0);
+    }
+}
+
+}  // namespace
+
+void simulate(uint64_t seed, Coverage& coverage) { Simulation(seed).run(coverage); }
+
+}  // namespace uroce::test
