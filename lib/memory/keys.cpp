@@ -28,6 +28,10 @@ Translation KeyTable::reach_through_window(Key& window, const Accessor& who, uin
     return reach(window, key, address, length, right);
 }
 
+uint32_t KeyTable::rights_to_bind(uint32_t window_access) {
+    return IBV_ACCESS_MW_BIND | (window_access & kRemoteChange ? IBV_ACCESS_LOCAL_WRITE : 0);
+}
+
 bool KeyTable::bind(const Accessor& who, const abi::SendWqe::Bind& request,
                     uint32_t new_key) const {
     Key* window = find(request.window_key >> 8);
@@ -39,8 +43,7 @@ bool KeyTable::bind(const Accessor& who, const abi::SendWqe::Bind& request,
     // A type 1 window bound to nothing is how its owner takes access away.
     const bool to_nothing = type_1 && request.length == 0;
 
-    uint32_t needed = IBV_ACCESS_MW_BIND;
-    if (request.access & kRemoteChange) needed |= IBV_ACCESS_LOCAL_WRITE;
+    const uint32_t needed = rights_to_bind(request.access);
     const Translation target =
         to_nothing ? Translation{}
                    : translate(who, request.region_key, request.address, request.length, needed);

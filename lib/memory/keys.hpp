@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <string>
 
 #include "abi/rings.hpp"
 #include "base/slot_table.hpp"
@@ -95,7 +96,15 @@ public:
     bool bind(const Accessor& who, const abi::SendWqe::Bind& request, uint32_t new_key) const;
     bool invalidate(const Accessor& who, uint32_t key) const;
 
+    // Each ends a sentence about the request that failed, and tells nothing of another PD's keys.
+    std::string why_denied(const Accessor& who, uint32_t key, uint64_t address, uint64_t length,
+                           uint32_t right) const;
+    std::string why_not_bound(const Accessor& who, const abi::SendWqe::Bind& request) const;
+    std::string why_not_invalidated(const Accessor& who, uint32_t key) const;
+
 private:
+    // What a region needs for a window with these rights.
+    static uint32_t rights_to_bind(uint32_t window_access);
     static Translation reach(Key& entry, uint32_t key, uint64_t address, uint64_t length,
                              uint32_t right) {
         const Grant& grant = entry.grant_;

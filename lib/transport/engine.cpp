@@ -37,7 +37,7 @@ void Engine::commit() {
 void Engine::transmit(size_t budget) {
     expire_timers();
     for (Qp* qp : std::span(watched_).first(watched_count_))
-        if (!qp->ready_ && qp->requester_.has_work()) make_ready(*qp);
+        if (!qp->ready_ && qp->has_requests()) make_ready(*qp);
 
     // A QP that sends nothing still uses up a turn, so that this ends.
     const size_t end = env_.frames.size() + budget;
@@ -107,7 +107,7 @@ void Engine::unwatch(Qp& qp) {
 }
 
 void Engine::schedule_timer(Qp& qp) {
-    const Time deadline = qp.requester_.deadline();
+    const Time deadline = qp.deadline();
     if (deadline == kNever) return;
     if (qp.idle_timer_.empty()) {
         if (qp.timer_->first <= deadline) return;
@@ -122,6 +122,7 @@ void Engine::expire_timers() {
         Qp& qp = *timers_.begin()->second;
         qp.idle_timer_ = timers_.extract(timers_.begin());
         if (qp.requester_.deadline() <= env_.now) qp.requester_.on_deadline();
+        if (qp.has_work()) make_ready(qp);
         touch(qp);
     }
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "addressing/path.hpp"
+#include "base/rate_limit.hpp"
 #include "base/slot_table.hpp"
 #include "base/time.hpp"
 #include "memory/dma.hpp"
@@ -54,6 +55,9 @@ struct Environment {
     CompletionBatch completions;
     std::vector<PendingReceive> pending_receives;
     Counters counters;
+    // Apart, so that routine losses can't hide a frame that will never be accepted.
+    RateLimit drop_explanations;
+    RateLimit recovery_explanations;
 
     bool can_send() const { return frames.has_room() && dma.has_room(); }
 };

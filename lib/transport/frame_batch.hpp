@@ -31,12 +31,16 @@ public:
     // Returns where the payload goes.
     wire::MutableBytes add(const addressing::Path& path, const wire::Headers& headers,
                            size_t payload_size, const void* sender) {
+        return add(path.header, *path.next_hop, headers, payload_size, sender).payload;
+    }
+    const wire::Draft& add(const wire::HeaderTemplate& header, const addressing::NextHop& next_hop,
+                           const wire::Headers& headers, size_t payload_size, const void* sender) {
         Frame& frame = frames_[size_];
-        frame = {path.header.build({buffers_[size_], wire::kMaxFrameSize}, headers, payload_size),
-                 path.next_hop->target.load(std::memory_order_relaxed), sender};
+        frame = {header.build({buffers_[size_], wire::kMaxFrameSize}, headers, payload_size),
+                 next_hop.target.load(std::memory_order_relaxed), sender};
         wire::store_raw(buffers_[size_], wire::Mac::from_integer(frame.target));
         ++size_;
-        return frame.draft.payload;
+        return frame.draft;
     }
 
     // Takes back a frame whose payload could not be read, and its sender's later ones.

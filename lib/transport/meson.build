@@ -2,7 +2,10 @@ transport_needs = [wire, memory]
 transport = declare_dependency(
     link_with: static_library('transport',
         'completions.cpp',
+        'congestion.cpp',
         'engine.cpp',
+        'explain.cpp',
+        'pacer.cpp',
         'qp.cpp',
         'qp_transitions.cpp',
         'receive_queue.cpp',

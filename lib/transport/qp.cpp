@@ -2,7 +2,10 @@
 
 #include <utility>
 
+#include "transport/congestion.hpp"
+#include "transport/explain.hpp"
 #include "transport/qp_transitions.hpp"
+#include "wire/ecn.hpp"
 
 namespace uroce::transport {
 namespace {
@@ -27,8 +30,15 @@ bool came_along(const addressing::Path& path, const wire::Envelope& arrived) {
 QpContext::QpContext(Environment& env, QpSetup setup)
     : env(env), setup(std::move(setup)), service(service_of(this->setup.type)) {}
 
-void QpContext::break_down() {
+void QpContext::drop(Counter reason, const wire::Packet& packet) {
+    ++env.counters[reason];
+    ++counters.dropped_pkts;
+    explain::dropped(*this, reason, packet);
+}
+
+void QpContext::break_down(Breakdown cause) {
     if (state() == IBV_QPS_ERR) return;
+    (cause == Breakdown::cq_overrun ? explain::cq_overrun : explain::corrupt_send_queue)(*this);
     set_state(IBV_QPS_ERR);
     setup.raise(IBV_EVENT_QP_FATAL);
 }
@@ -53,9 +63,10 @@ Qp::Qp(Environment& env, unsigned worker, QpSetup setup)
 }
 
 void Qp::modify(const Modification& change) {
+    const Environment& env = context_.env;
     const ibv_qp_state from = state();
-    const ibv_qp_state to = check_modify(number, type(), from, change.attributes, change.mask,
-                                         context_.env.tables.active_mtu);
+    const ibv_qp_state to =
+        check_modify(number, type(), from, change.attributes, change.mask, env.tables.active_mtu);
     if (from == IBV_QPS_SQD && to == IBV_QPS_SQD && !requester_.is_drained())
         fail(EINVAL, "modify QP {} SQD to SQD: the send queue is still draining", number);
     if (change.mask & IBV_QP_PATH_MIG_STATE) check_migration(change);
@@ -63,8 +74,10 @@ void Qp::modify(const Modification& change) {
     ibv_qp_attr& attributes = context_.attributes;
     const bool was_armed = attributes.path_mig_state == IBV_MIG_ARMED;
     copy_attributes(attributes, change.attributes, change.mask);
-    if (change.mask & IBV_QP_AV) context_.path = change.path;
-    if (change.mask & IBV_QP_ALT_PATH) context_.alternate_path = change.alternate_path;
+    if (change.mask & IBV_QP_AV) context_.path = with_ecn(change.path, env.tables);
+    if (change.mask & IBV_QP_ALT_PATH)
+        context_.alternate_path = with_ecn(change.alternate_path, env.tables);
+    if (change.mask & IBV_QP_RATE_LIMIT) context_.pacer.set_limit(attributes.rate_limit, env.now);
     if (attributes.path_mig_state == IBV_MIG_REARM) {
         attributes.path_mig_state = IBV_MIG_ARMED;
         peer_is_armed_ = false;
@@ -77,6 +90,7 @@ void Qp::modify(const Modification& change) {
     if (to == IBV_QPS_RESET) {
         attributes = {};
         context_.path = context_.alternate_path = {};
+        context_.pacer = {};
         established_ = false;
         requester_.reset();
         responder_.reset();
@@ -109,7 +123,12 @@ ibv_qp_attr Qp::query() {
 
 void Qp::receive(const wire::Packet& packet, uint8_t gid_index) {
     const wire::OpcodeInfo& info = wire::describe(packet.headers.opcode);
+    ++context_.counters.rcvd_pkts;
+    context_.counters.rcvd_bytes += wire::frame_size(packet);
     if (!admits(packet, info)) return;
+    if (info.kind == wire::Kind::cnp) return react_to_cnp(context_);
+    if (wire::ecn_of(packet.envelope.traffic_class) == wire::Ecn::congested)
+        notify_of_congestion(context_, packet);
     if (info.is_response()) return requester_.receive(packet, info);
 
     if (state() == IBV_QPS_RTR && type() != IBV_QPT_UD && !std::exchange(established_, true))
@@ -119,18 +138,25 @@ void Qp::receive(const wire::Packet& packet, uint8_t gid_index) {
 
 bool Qp::admits(const wire::Packet& packet, const wire::OpcodeInfo& info) {
     const auto drop = [&](Counter reason) {
-        ++context_.env.counters[reason];
+        context_.drop(reason, packet);
         return false;
     };
-    // A reliable responder answers an unknown opcode with a NAK. The others can't.
-    if (wire::service_of(packet.headers.opcode) != context_.service ||
-        (info.kind == wire::Kind::unknown && !context_.is_reliable()) ||
-        (type() == IBV_QPT_XRC_SEND && !info.is_response()))
-        return drop(Counter::rx_drop_wrong_service);
+    if (!serves(packet.headers.opcode, info)) return drop(Counter::rx_drop_wrong_service);
     if (state() < IBV_QPS_RTR || state() == IBV_QPS_ERR) return drop(Counter::rx_drop_qp_not_ready);
     if (!wire::matches_default_pkey(packet.headers.pkey)) return drop(Counter::rx_drop_pkey);
-    if (type() != IBV_QPT_UD && !follows_path(packet)) return drop(Counter::rx_drop_wrong_path);
-    return true;
+    if (type() == IBV_QPT_UD) return true;
+    // A CNP never has the MigReq bit, so it says nothing of migration.
+    const bool on_path = info.kind == wire::Kind::cnp ? came_along(context_.path, packet.envelope)
+                                                      : follows_path(packet);
+    return on_path || drop(Counter::rx_drop_wrong_path);
+}
+
+bool Qp::serves(wire::Opcode opcode, const wire::OpcodeInfo& info) const {
+    if (wire::service_of(opcode) != context_.service)
+        return info.kind == wire::Kind::cnp && type() != IBV_QPT_UD;
+    if (type() == IBV_QPT_XRC_SEND) return info.is_response();
+    // A reliable responder answers an unknown opcode with a NAK. The others can't.
+    return info.kind != wire::Kind::unknown || context_.is_reliable();
 }
 
 // Also follows a peer that has migrated. Where the two paths look alike, only the MigReq bit's
@@ -145,13 +171,29 @@ bool Qp::follows_path(const wire::Packet& packet) {
         context_.migrate();
         return true;
     }
-    if (std::exchange(peer_is_armed_, false)) context_.setup.raise(IBV_EVENT_PATH_MIG_ERR);
+    if (std::exchange(peer_is_armed_, false)) {
+        explain::bad_migration(context_, packet);
+        context_.setup.raise(IBV_EVENT_PATH_MIG_ERR);
+    }
     return primary;
 }
 
 bool Qp::transmit(unsigned quantum) {
+    if (context_.pacer.is_active()) [[unlikely]]
+        return transmit_paced(quantum);
     const bool replies_remain = responder_.transmit(quantum);
     return requester_.transmit(quantum) || replies_remain;
+}
+
+bool Qp::transmit_paced(unsigned quantum) {
+    responder_.acknowledge();
+    for (; quantum > 0 && context_.env.can_send() && !is_paused() && has_work(); --quantum) {
+        const uint64_t before = context_.counters.sent_bytes;
+        responder_.transmit(1);
+        requester_.transmit(1);
+        context_.pacer.charge(context_.counters.sent_bytes - before, context_.env.now);
+    }
+    return has_work();
 }
 
 void Qp::settle() {

@@ -1,6 +1,7 @@
 // A queue pair: its state machine, and the checks that come before either half sees a packet.
 #pragma once
 
+#include <algorithm>
 #include <map>
 
 #include "transport/qp_context.hpp"
@@ -39,9 +40,20 @@ private:
 
     void receive(const wire::Packet& packet, uint8_t gid_index);
     bool admits(const wire::Packet& packet, const wire::OpcodeInfo& info);
+    bool serves(wire::Opcode opcode, const wire::OpcodeInfo& info) const;
     bool follows_path(const wire::Packet& packet);
     bool transmit(unsigned quantum);
-    bool has_work() { return responder_.has_work() || requester_.has_work(); }
+    bool transmit_paced(unsigned quantum);
+    bool is_paused() const { return context_.pacer.next_send() > context_.env.now; }
+    bool has_requests() { return !is_paused() && requester_.has_work(); }
+    // Acknowledgements are never paced.
+    bool has_work() {
+        if (is_paused()) return responder_.owes_only_acknowledgement();
+        return responder_.has_work() || requester_.has_work();
+    }
+    Time deadline() const {
+        return std::min(requester_.deadline(), is_paused() ? context_.pacer.next_send() : kNever);
+    }
     void settle();
     // Asks the program to ring for new work. False if some came before it could know.
     bool request_doorbell();

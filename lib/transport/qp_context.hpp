@@ -9,6 +9,7 @@
 
 #include "abi/commands.hpp"
 #include "transport/environment.hpp"
+#include "transport/pacer.hpp"
 
 namespace uroce::transport {
 
@@ -51,17 +52,30 @@ public:
                 .psn = psn};
     }
 
+    // Adds a frame to the batch, and returns where its payload goes.
+    wire::MutableBytes send(const addressing::Path& along, const wire::Headers& headers,
+                            size_t payload_size, const void* sender) {
+        const wire::Draft& draft =
+            env.frames.add(along.header, *along.next_hop, headers, payload_size, sender);
+        ++counters.sent_pkts;
+        counters.sent_bytes += draft.frame.size();
+        return draft.payload;
+    }
+    // Counts and explains a packet that has no effect.
+    [[gnu::cold]] void drop(Counter reason, const wire::Packet& packet);
+
     // Returns the entry. If the CQ has overrun there is none, and the QP is broken.
     abi::Cqe* complete(CompletionQueue& queue, abi::Cqe& completion, bool solicited) {
         completion.qpn = setup.number;
         completion.timestamp = env.now.time_since_epoch().count();
         abi::Cqe* entry = env.completions.add(queue, completion, solicited);
-        if (!entry) break_down();
+        if (!entry) break_down(Breakdown::cq_overrun);
         return entry;
     }
 
     // For errors that no completion can report.
-    void break_down();
+    enum class Breakdown : uint8_t { cq_overrun, corrupt_send_queue };
+    [[gnu::cold]] void break_down(Breakdown cause);
     // Makes the alternate path the primary one.
     void migrate();
 
@@ -72,6 +86,8 @@ public:
     addressing::Path path;
     addressing::Path alternate_path;
     QpCounters counters;
+    Pacer pacer;
+    Time next_cnp;
 
 private:
     std::atomic<ibv_qp_state> state_ = IBV_QPS_RESET;

@@ -78,10 +78,10 @@ struct Transition {
 constexpr uint32_t kRetries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
 constexpr Masks kInitial{IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY,
                          IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS};
-constexpr Masks kWhileRunning{
-    IBV_QP_CUR_STATE | IBV_QP_QKEY,
-    IBV_QP_CUR_STATE | IBV_QP_ALT_PATH | IBV_QP_ACCESS_FLAGS | IBV_QP_PATH_MIG_STATE, 0,
-    IBV_QP_MIN_RNR_TIMER};
+constexpr Masks kWhileRunning{IBV_QP_CUR_STATE | IBV_QP_QKEY | IBV_QP_RATE_LIMIT,
+                              IBV_QP_CUR_STATE | IBV_QP_ALT_PATH | IBV_QP_ACCESS_FLAGS |
+                                  IBV_QP_PATH_MIG_STATE | IBV_QP_RATE_LIMIT,
+                              0, IBV_QP_MIN_RNR_TIMER};
 
 constexpr Transition kTransitions[] = {
     {IBV_QPS_RESET, IBV_QPS_INIT, kInitial, {}},

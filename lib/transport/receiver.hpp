@@ -40,6 +40,11 @@ public:
     void flush();
     void reset();
 
+    // The current receive, whose keys it has, and how much of it the message needs so far.
+    const ReceiveRequest& request() const { return request_; }
+    const memory::Accessor& owner() const { return owner_; }
+    uint32_t filled() const { return filled_; }
+
     ReceiveQueue& own_queue() { return own_queue_; }
 
 private:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "transport/explain.hpp"
+
 namespace uroce::transport {
 
 using wire::Operation;
@@ -95,7 +97,11 @@ bool Replies::send_read_response(Answer& answer) {
     const memory::Translation from =
         env.tables.keys.translate({answer.pd, qp_.setup.number}, answer.rkey,
                                   answer.address + offset, size, IBV_ACCESS_REMOTE_READ);
-    if (size > 0 && !from) return false;
+    if (size > 0 && !from) {
+        explain::revoked_read(qp_, {answer.kind, answer.rkey, answer.address, answer.length},
+                              answer.pd);
+        return false;
+    }
 
     Operation operation = last ? Operation::read_response_last : Operation::read_response_middle;
     if (first) operation = last ? Operation::read_response_only : Operation::read_response_first;
@@ -103,7 +109,7 @@ bool Replies::send_read_response(Answer& answer) {
     headers.syndrome = wire::Syndrome::ack;
     headers.msn = answer.msn;
     const memory::Ticket ticket{&reader_, headers.psn.value(), env.frames.size(), purpose_};
-    const wire::MutableBytes payload = env.frames.add(qp_.path, headers, size, this);
+    const wire::MutableBytes payload = qp_.send(qp_.path, headers, size, this);
     if (size > 0) env.dma.read(from.place, payload, ticket);
     return true;
 }
@@ -113,7 +119,7 @@ void Replies::send_atomic_response(const Answer& answer) {
     headers.syndrome = wire::Syndrome::ack;
     headers.msn = answer.msn;
     headers.original = answer.atomic.original;
-    qp_.env.frames.add(qp_.path, headers, 0, this);
+    qp_.send(qp_.path, headers, 0, this);
 }
 
 void Replies::send_acknowledgement(wire::Psn expected, uint32_t msn) {
@@ -122,7 +128,7 @@ void Replies::send_acknowledgement(wire::Psn expected, uint32_t msn) {
         qp_.headers(Operation::acknowledge, expected - (wire::is_ack(*syndrome_) ? 1 : 0));
     headers.syndrome = *std::exchange(syndrome_, std::nullopt);
     headers.msn = msn;
-    qp_.env.frames.add(qp_.path, headers, 0, this);
+    qp_.send(qp_.path, headers, 0, this);
 }
 
 }  // namespace uroce::transport

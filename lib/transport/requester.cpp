@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transport/explain.hpp"
+
 namespace uroce::transport {
 
 using wire::Kind;
@@ -33,7 +35,9 @@ void Requester::reset() {
 bool Requester::has_work() {
     if (!may_send()) return false;
     if (cursor_ != queue_.fetched()) return !must_wait(queue_[cursor_]);
-    return qp_.state() == IBV_QPS_RTS && queue_.has_room() && queue_.has_new();
+    // Settling reports a corrupt queue, so that counts as work.
+    return qp_.state() == IBV_QPS_RTS && queue_.has_room() &&
+           (queue_.has_new() || queue_.is_corrupt());
 }
 
 bool Requester::transmit(unsigned quantum) {
@@ -63,11 +67,13 @@ bool Requester::may_send() {
 }
 
 bool Requester::fetch() {
+    if (queue_.is_corrupt()) return false;
     const ibv_wc_status status = queue_.fetch(qp_.service);
     Request& request = queue_[cursor_];
     request.first_psn = unassigned_psn_;
     request.packets = 0;
     if (status != IBV_WC_SUCCESS) {
+        explain::bad_request(qp_, request, status);
         fail(cursor_, status);
         return false;
     }
@@ -81,9 +87,11 @@ bool Requester::must_wait(const Request& request) const {
     // Binding or invalidating must not overtake a request that may be sent again.
     if (request.verb->is_local()) return acked_ != cursor_;
     if (request.first_psn != unsent_psn_) return false;
-    if (request.wqe.flags & abi::kSendFence) return reads_in_flight_ > 0;
-    return request.verb->awaits_response() &&
-           reads_in_flight_ >= std::max<uint32_t>(qp_.attributes.max_rd_atomic, 1);
+    if ((request.wqe.flags & abi::kSendFence) && reads_in_flight_ > 0) return true;
+    if (!request.verb->awaits_response()) return false;
+    // Past half of all PSNs, the responder would take a resend for a request from the future.
+    return reads_in_flight_ >= std::max<uint32_t>(qp_.attributes.max_rd_atomic, 1) ||
+           packets_in_flight() + request.packets > wire::Psn::kHalfRange;
 }
 
 void Requester::run_local(const Request& request) {
@@ -92,7 +100,10 @@ void Requester::run_local(const Request& request) {
     const bool done = wqe.opcode == IBV_WR_BIND_MW
                           ? keys.bind(qp_.accessor(), wqe.bind, wqe.immediate)
                           : keys.invalidate(qp_.accessor(), wqe.immediate);
-    if (!done) return fail(cursor_, IBV_WC_MW_BIND_ERR);
+    if (!done) {
+        explain::bad_local_operation(qp_, request);
+        return fail(cursor_, IBV_WC_MW_BIND_ERR);
+    }
     acked_ = ++cursor_;
 }
 
@@ -105,7 +116,9 @@ void Requester::send_data(const Request& request) {
     wire::Headers headers = qp_.headers(request.verb->operation(packet == 0, last), cursor_psn_);
     headers.solicited =
         last && (wqe.flags & abi::kSendSolicited) && wqe.opcode != IBV_WR_RDMA_WRITE;
-    headers.ack_requested = qp_.is_reliable() && (last || (packet + 1) % kAckInterval == 0);
+    // A paced QP could take longer than its timeout to reach the next interval.
+    headers.ack_requested =
+        qp_.is_reliable() && (last || (packet + 1) % kAckInterval == 0 || qp_.pacer.is_active());
     headers.srq_number = wqe.srq_number;
     headers.immediate = wqe.immediate;
     headers.rkey = request.verb->kind == Kind::write ? wqe.rdma.rkey : wqe.immediate;
@@ -120,9 +133,9 @@ void Requester::send_datagram(const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
     const DeviceTables& tables = qp_.env.tables;
     const AddressHandle* handle = tables.address_handles.find(wqe.datagram.ah_key);
-    if (!handle || handle->pd != qp_.setup.pd) return fail(cursor_, IBV_WC_LOC_QP_OP_ERR);
+    if (!handle || handle->pd != qp_.setup.pd) return reject_datagram(IBV_WC_LOC_QP_OP_ERR);
     if (wqe.length > tables.active_mtu.load(std::memory_order_relaxed).bytes())
-        return fail(cursor_, IBV_WC_LOC_LEN_ERR);
+        return reject_datagram(IBV_WC_LOC_LEN_ERR);
 
     wire::Headers headers = qp_.headers(request.verb->only, cursor_psn_);
     headers.solicited = wqe.flags & abi::kSendSolicited;
@@ -148,7 +161,7 @@ void Requester::send_read_or_atomic(const Request& request) {
     headers.length = wqe.length - offset;
     headers.swap_or_add = wqe.rdma.swap_or_add;
     headers.compare = wqe.rdma.compare;
-    qp_.env.frames.add(qp_.path, headers, 0, this);
+    qp_.send(qp_.path, headers, 0, this);
     if (cursor_psn_ == unsent_psn_) ++reads_in_flight_;
     sent(request, request.packets - answered);
 }
@@ -158,7 +171,7 @@ void Requester::emit(const addressing::Path& path, const wire::Headers& headers,
                      uint32_t size) {
     Environment& env = qp_.env;
     const memory::Ticket ticket{this, cursor_, env.frames.size(), kGather};
-    const wire::MutableBytes payload = env.frames.add(path, headers, size, this);
+    const wire::MutableBytes payload = qp_.send(path, headers, size, this);
     const ScatterList list = queue_.list(cursor_);
     const bool carried = queue_[cursor_].wqe.flags & abi::kSendCarriesPayload;
     if (carried) {
@@ -172,6 +185,7 @@ void Requester::emit(const addressing::Path& path, const wire::Headers& headers,
                   });
     if (status == IBV_WC_SUCCESS) return;
     env.frames.withdraw_from(ticket.position);
+    explain::bad_buffer(qp_, queue_[cursor_], list);
     fail(cursor_, status);
 }
 
@@ -183,6 +197,7 @@ void Requester::sent(const Request& request, uint32_t psns) {
         unsent_psn_ = cursor_psn_;
     } else {
         ++qp_.env.counters[Counter::retransmitted_pkts];
+        ++qp_.counters.retransmitted_pkts;
     }
 
     if (!qp_.is_reliable()) {
@@ -197,8 +212,14 @@ void Requester::fail(uint32_t index, ibv_wc_status status) {
     if (!failure_ || static_cast<int32_t>(index - failure_->index) < 0) failure_ = {index, status};
 }
 
+void Requester::reject_datagram(ibv_wc_status status) {
+    explain::bad_datagram(qp_, queue_[cursor_], status);
+    fail(cursor_, status);
+}
+
 void Requester::copy_failed(const memory::Ticket& ticket) {
     if (ticket.purpose == kGather) qp_.env.frames.withdraw_from(ticket.position);
+    explain::unmapped_buffer(qp_, queue_[ticket.sequence]);
     fail(ticket.sequence, IBV_WC_LOC_PROT_ERR);
 }
 
@@ -206,7 +227,7 @@ void Requester::settle() {
     const auto failure_is_next = [&] { return failure_ && failure_->index == queue_.retired(); };
     while (queue_.retired() != acked_ && !failure_is_next()) retire(IBV_WC_SUCCESS);
 
-    if (queue_.is_corrupt()) qp_.break_down();
+    if (queue_.is_corrupt()) qp_.break_down(QpContext::Breakdown::corrupt_send_queue);
     if (failure_is_next() && qp_.state() != IBV_QPS_ERR)
         qp_.set_state(qp_.is_reliable() ? IBV_QPS_ERR : IBV_QPS_SQE);
     if (qp_.state() == IBV_QPS_ERR || qp_.state() == IBV_QPS_SQE) flush();

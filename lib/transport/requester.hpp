@@ -56,6 +56,7 @@ private:
 
     // Completing, in requester.cpp.
     void fail(uint32_t index, ibv_wc_status status);
+    void reject_datagram(ibv_wc_status status);
     void copy_failed(const memory::Ticket& ticket) override;
     void retire(ibv_wc_status status);
     void flush();
@@ -69,8 +70,9 @@ private:
     void on_data(const wire::Packet& response, const wire::OpcodeInfo& info);
     void on_receiver_not_ready(wire::Syndrome syndrome);
     void on_loss(Counter reason);
-    void abort_at(wire::Psn psn, ibv_wc_status status);
-    void retry();
+    // Returns the request that this fails.
+    const Request& abort_at(wire::Psn psn, ibv_wc_status status);
+    void retry(Counter reason);
     void go_back();
     void refill_retries();
     void restart_timer();

@@ -1,6 +1,7 @@
 // The requester's side of RC's reliability: acknowledgements, response data, NAKs and timers.
 #include <algorithm>
 
+#include "transport/explain.hpp"
 #include "transport/requester.hpp"
 
 namespace uroce::transport {
@@ -30,7 +31,7 @@ void Requester::receive(const wire::Packet& response, const wire::OpcodeInfo& in
     const bool acknowledges_all = info.kind == Kind::acknowledge && headers.psn == unsent_psn_ &&
                                   headers.syndrome == Syndrome::sequence_error;
     if (!in_flight(headers.psn) && !acknowledges_all) {
-        ++qp_.env.counters[Counter::rx_drop_stale_response];
+        qp_.drop(Counter::rx_drop_stale_response, response);
     } else if (info.kind == Kind::acknowledge) {
         on_acknowledge(headers);
     } else {
@@ -72,7 +73,7 @@ void Requester::on_acknowledge(const wire::Headers& headers) {
     } else if (wire::is_rnr(syndrome)) {
         on_receiver_not_ready(syndrome);
     } else if (!wire::is_ack(syndrome)) {
-        abort_at(headers.psn, status_of(syndrome));
+        explain::nak_received(qp_, abort_at(headers.psn, status_of(syndrome)), syndrome);
     } else if (!nothing_missed) {
         on_loss(Counter::implied_nak_seq_err);
     }
@@ -96,7 +97,7 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
     if (request.verb->kind != (atomic ? Kind::atomic : Kind::read) ||
         info.has(wire::kLast) != last ||
         data.size() != (last ? request.wqe.length - offset : qp_.mtu().bytes()))
-        return abort_at(psn, IBV_WC_BAD_RESP_ERR);
+        return explain::bad_response(qp_, abort_at(psn, IBV_WC_BAD_RESP_ERR), response);
 
     Environment& env = qp_.env;
     const memory::Ticket ticket{this, acked_, 0, kScatter};
@@ -105,7 +106,8 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
         [&](const memory::Translation& to, uint32_t at, uint32_t piece) {
             env.dma.write(to.place, data.subspan(at, piece), ticket);
         });
-    if (status != IBV_WC_SUCCESS) return abort_at(psn, status);
+    if (status != IBV_WC_SUCCESS)
+        return explain::bad_buffer(qp_, abort_at(psn, status), queue_.list(acked_));
     advance(1);
 }
 
@@ -113,9 +115,12 @@ void Requester::on_receiver_not_ready(Syndrome syndrome) {
     if (awaiting_receiver_) return;
     ++qp_.env.counters[Counter::rcvd_rnr_err];
     if (qp_.attributes.rnr_retry != kUnlimitedRnrRetries) {
-        if (rnr_retries_left_ == 0) return abort_at(unacked_psn_, IBV_WC_RNR_RETRY_EXC_ERR);
+        if (rnr_retries_left_ == 0)
+            return explain::rnr_retries_exceeded(qp_,
+                                                 abort_at(unacked_psn_, IBV_WC_RNR_RETRY_EXC_ERR));
         --rnr_retries_left_;
     }
+    explain::resending(qp_, Counter::rcvd_rnr_err, unacked_psn_);
     go_back();
     retries_left_ = qp_.attributes.retry_cnt;
     recovering_ = awaiting_receiver_ = true;
@@ -124,26 +129,26 @@ void Requester::on_receiver_not_ready(Syndrome syndrome) {
 
 // One loss shows itself in many packets, and gets one resend.
 void Requester::on_loss(Counter reason) {
-    if (recovering_) return;
-    ++qp_.env.counters[reason];
-    retry();
+    if (!recovering_) retry(reason);
 }
 
 void Requester::on_deadline() {
     deadline_ = kNever;
     if (std::exchange(awaiting_receiver_, false)) return;
-    ++qp_.env.counters[Counter::local_ack_timeout_err];
-    retry();
+    retry(Counter::local_ack_timeout_err);
 }
 
-void Requester::retry() {
+void Requester::retry(Counter reason) {
+    ++qp_.env.counters[reason];
     if (retries_left_ > 0) {
         --retries_left_;
+        explain::resending(qp_, reason, unacked_psn_);
     } else if (qp_.attributes.path_mig_state == IBV_MIG_ARMED) {
+        explain::failing_over(qp_);
         qp_.migrate();
         refill_retries();
     } else {
-        return abort_at(unacked_psn_, IBV_WC_RETRY_EXC_ERR);
+        return explain::retries_exceeded(qp_, abort_at(unacked_psn_, IBV_WC_RETRY_EXC_ERR));
     }
     go_back();
     recovering_ = true;
@@ -152,11 +157,12 @@ void Requester::retry() {
     deadline_ = kNever;
 }
 
-void Requester::abort_at(wire::Psn psn, ibv_wc_status status) {
+const Request& Requester::abort_at(wire::Psn psn, ibv_wc_status status) {
     uint32_t index = acked_;
     while (psn.since(queue_[index].first_psn) >= queue_[index].packets) ++index;
     fail(index, status);
     qp_.set_state(IBV_QPS_ERR);
+    return queue_[index];
 }
 
 void Requester::go_back() {

@@ -32,11 +32,14 @@ void Responder::receive_reliable(const Arrival& arrival) {
     if (headers.psn.before(expected_psn_)) return receive_duplicate(arrival);
     if (headers.psn != expected_psn_) {
         ++qp_.env.counters[Counter::out_of_sequence];
-        if (!std::exchange(nak_outstanding_, true)) replies_.refuse(Syndrome::sequence_error);
-        return;
+        ++qp_.counters.dropped_pkts;
+        if (std::exchange(nak_outstanding_, true)) return;
+        explain::out_of_sequence(qp_, arrival.packet, expected_psn_);
+        return replies_.refuse(Syndrome::sequence_error);
     }
 
     const Verdict verdict = execute(arrival);
+    if (verdict != Verdict::accepted) report(verdict, arrival);
     if (verdict == Verdict::no_receive) {
         nak_outstanding_ = true;
         return replies_.refuse(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
@@ -53,23 +56,27 @@ void Responder::receive_reliable(const Arrival& arrival) {
 
 void Responder::receive_duplicate(const Arrival& arrival) {
     const Kind kind = arrival.info.kind;
-    ++qp_.env.counters[Counter::duplicate_request];
-    if (kind == Kind::read || kind == Kind::atomic) {
-        replies_.repeat(arrival.packet.headers, kind);
-    } else {
+    if (kind != Kind::read && kind != Kind::atomic) {
         replies_.acknowledge();
+    } else if (!replies_.repeat(arrival.packet.headers, kind)) {
+        return qp_.drop(Counter::duplicate_request, arrival.packet);
     }
+    ++qp_.env.counters[Counter::duplicate_request];
 }
 
 // UC gives up a message at its first gap or error, and keeps its receive for the next one.
 void Responder::receive_unreliable(const Arrival& arrival) {
     const wire::Psn psn = arrival.packet.headers.psn;
-    if (psn != expected_psn_) ++qp_.env.counters[Counter::out_of_sequence];
+    if (psn != expected_psn_) {
+        ++qp_.env.counters[Counter::out_of_sequence];
+        explain::out_of_sequence(qp_, arrival.packet, expected_psn_);
+    }
     if (psn != expected_psn_ || arrival.info.has(wire::kFirst)) message_ = {};
 
     const Verdict verdict = execute(arrival);
     expected_psn_ = psn + 1;
     if (verdict == Verdict::accepted) return;
+    report(verdict, arrival);
     message_ = {};
     if (verdict == Verdict::receive_too_short || verdict == Verdict::receive_unreachable) {
         refuse(verdict);
@@ -81,11 +88,8 @@ void Responder::receive_unreliable(const Arrival& arrival) {
 void Responder::receive_datagram(const Arrival& arrival) {
     static constexpr std::array<uint8_t, wire::kGrhSize - wire::kIpv4Size> kFiller{};
     const wire::Packet& packet = arrival.packet;
-    if (packet.headers.qkey != qp_.attributes.qkey) {
-        ++qp_.env.counters[Counter::rx_drop_qkey];
-        return;
-    }
-    if (!receiver_.begin()) return;
+    if (packet.headers.qkey != qp_.attributes.qkey) return qp_.drop(Counter::rx_drop_qkey, packet);
+    if (!receiver_.begin()) return report(Verdict::no_receive, arrival);
 
     // The buffer starts with 40 bytes for the network header; IPv4's fills their second half.
     const size_t filler = packet.envelope.network == wire::NetworkType::ipv4 ? kFiller.size() : 0;
@@ -96,20 +100,23 @@ void Responder::receive_datagram(const Arrival& arrival) {
         {{kFiller.data(), filler}, packet.datagram.first(wire::kGrhSize - filler), packet.payload},
         true, completion);
     if (verdict == Verdict::accepted) return receiver_.complete(arrival, completion);
+    report(verdict, arrival);
     // Anybody can send a datagram, so one that is too long does not stop the QP.
     if (verdict == Verdict::receive_too_short) return receiver_.fail(IBV_WC_LOC_LEN_ERR);
     refuse(verdict);
 }
 
-Responder::Verdict Responder::execute(const Arrival& arrival) {
-    if (!is_in_order(arrival.info) || !has_valid_size(arrival) || !receiver_.choose_queue(arrival))
-        return Verdict::invalid_request;
+Verdict Responder::execute(const Arrival& arrival) {
+    if (arrival.info.kind == Kind::unknown) return Verdict::unsupported;
+    if (!is_in_order(arrival.info)) return Verdict::out_of_order;
+    if (!has_valid_size(arrival)) return Verdict::wrong_size;
+    if (!receiver_.choose_queue(arrival)) return Verdict::unknown_srq;
     switch (arrival.info.kind) {
     case Kind::send: return execute_send(arrival);
     case Kind::write: return execute_write(arrival);
     case Kind::read: return execute_read(arrival.packet.headers);
     case Kind::atomic: return execute_atomic(arrival.packet.headers);
-    default: return Verdict::invalid_request;
+    default: return Verdict::unsupported;
     }
 }
 
@@ -126,11 +133,11 @@ bool Responder::has_valid_size(const Arrival& arrival) const {
     return size <= qp_.mtu().bytes() && (size > 0 || info.has(wire::kFirst));
 }
 
-Responder::Verdict Responder::execute_send(const Arrival& arrival) {
+Verdict Responder::execute_send(const Arrival& arrival) {
     const auto& [packet, info, gid_index] = arrival;
     if (info.has(wire::kFirst)) {
         if (!receiver_.begin()) return Verdict::no_receive;
-        message_ = {Kind::send};
+        message_ = {{Kind::send}};
     }
 
     abi::Cqe completion{.opcode = IBV_WC_RECV};
@@ -140,7 +147,7 @@ Responder::Verdict Responder::execute_send(const Arrival& arrival) {
 
     if (info.has(wire::kIeth)) {
         if (!qp_.env.tables.keys.invalidate(receiver_.accessor(), packet.headers.rkey))
-            return Verdict::access_denied;
+            return Verdict::cannot_invalidate;
         completion.wc_flags = IBV_WC_WITH_INV;
         completion.immediate = packet.headers.rkey;
     }
@@ -149,21 +156,20 @@ Responder::Verdict Responder::execute_send(const Arrival& arrival) {
     return Verdict::accepted;
 }
 
-Responder::Verdict Responder::execute_write(const Arrival& arrival) {
+Verdict Responder::execute_write(const Arrival& arrival) {
     const auto& [packet, info, gid_index] = arrival;
     const bool first = info.has(wire::kFirst);
     const bool last = info.has(wire::kLast);
-    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_WRITE))
-        return Verdict::forbidden_operation;
+    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_WRITE)) return Verdict::not_enabled;
 
     // Nothing changes until the packet has passed every check, as an RNR NAK brings it back.
     Message message = message_;
     if (first)
-        message = {Kind::write, 0, packet.headers.length, packet.headers.rkey,
-                   packet.headers.address};
+        message = {
+            {Kind::write, packet.headers.rkey, packet.headers.address, packet.headers.length}};
     const uint32_t left = message.length - message.received;
     if (last ? packet.payload.size() != left : packet.payload.size() >= left)
-        return Verdict::invalid_request;
+        return Verdict::wrong_length;
     const memory::Translation to = qp_.env.tables.keys.translate(receiver_.accessor(), message.rkey,
                                                                  message.address + message.received,
                                                                  left, IBV_ACCESS_REMOTE_WRITE);
@@ -183,32 +189,30 @@ Responder::Verdict Responder::execute_write(const Arrival& arrival) {
     return Verdict::accepted;
 }
 
-Responder::Verdict Responder::execute_read(const wire::Headers& headers) {
-    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_READ))
-        return Verdict::forbidden_operation;
+Verdict Responder::execute_read(const wire::Headers& headers) {
+    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_READ)) return Verdict::not_enabled;
     if (headers.length > 0 &&
         !qp_.env.tables.keys.translate(receiver_.accessor(), headers.rkey, headers.address,
                                        headers.length, IBV_ACCESS_REMOTE_READ))
         return Verdict::access_denied;
 
     Answer* answer = remember(headers, Kind::read);
-    if (!answer) return Verdict::forbidden_operation;
+    if (!answer) return Verdict::too_many_reads;
     answer->length = answer->due_length = headers.length;
     answer->packets = answer->end = qp_.mtu().packets(headers.length);
     return Verdict::accepted;
 }
 
-Responder::Verdict Responder::execute_atomic(const wire::Headers& headers) {
-    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC) ||
-        headers.address % sizeof(uint64_t) != 0)
-        return Verdict::forbidden_operation;
+Verdict Responder::execute_atomic(const wire::Headers& headers) {
+    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC)) return Verdict::not_enabled;
+    if (headers.address % sizeof(uint64_t) != 0) return Verdict::misaligned;
     const memory::Translation word =
         qp_.env.tables.keys.translate(receiver_.accessor(), headers.rkey, headers.address,
                                       sizeof(uint64_t), IBV_ACCESS_REMOTE_ATOMIC);
     if (!word) return Verdict::access_denied;
 
     Answer* answer = remember(headers, Kind::atomic);
-    if (!answer) return Verdict::forbidden_operation;
+    if (!answer) return Verdict::too_many_reads;
     answer->atomic = {wire::operation_of(headers.opcode) == wire::Operation::compare_swap,
                       headers.compare, headers.swap_or_add};
     qp_.env.dma.atomic(word.place, answer->atomic, ticket(kRemoteTarget));
@@ -227,11 +231,17 @@ Answer* Responder::remember(const wire::Headers& headers, Kind kind) {
     return answer;
 }
 
+void Responder::report(Verdict verdict, const Arrival& arrival) {
+    ++qp_.counters.dropped_pkts;
+    explain::refused(qp_, verdict, arrival.packet, message_, receiver_);
+}
+
 // Ends the connection at the expected PSN. The program hears of it through the receive that was
 // at fault, or else through an event.
 void Responder::refuse(Verdict verdict) {
     Syndrome nak = Syndrome::invalid_request;
-    if (verdict == Verdict::access_denied) nak = Syndrome::remote_access_error;
+    if (verdict == Verdict::access_denied || verdict == Verdict::cannot_invalidate)
+        nak = Syndrome::remote_access_error;
     if (verdict == Verdict::receive_unreachable) nak = Syndrome::remote_operational_error;
     if (qp_.is_reliable()) {
         replies_.cancel_from(expected_psn_);
@@ -242,7 +252,11 @@ void Responder::refuse(Verdict verdict) {
     switch (verdict) {
     case Verdict::receive_too_short: return receiver_.fail(IBV_WC_LOC_LEN_ERR);
     case Verdict::receive_unreachable: return receiver_.fail(IBV_WC_LOC_PROT_ERR);
-    case Verdict::invalid_request: return qp_.setup.raise(IBV_EVENT_QP_REQ_ERR);
+    case Verdict::out_of_order:
+    case Verdict::wrong_size:
+    case Verdict::wrong_length:
+    case Verdict::unknown_srq:
+    case Verdict::unsupported: return qp_.setup.raise(IBV_EVENT_QP_REQ_ERR);
     default: return qp_.setup.raise(IBV_EVENT_QP_ACCESS_ERR);
     }
 }
@@ -251,6 +265,7 @@ void Responder::refuse(Verdict verdict) {
 // this takes back what they did.
 void Responder::copy_failed(const memory::Ticket& ticket) {
     expected_psn_ = wire::Psn(ticket.sequence);
+    explain::unmapped_target(qp_, expected_psn_, ticket.purpose == kReceiveBuffer);
     if (ticket.purpose == kReadSource) {
         qp_.env.frames.withdraw_from(ticket.position);
         return refuse(Verdict::access_denied);
@@ -274,8 +289,8 @@ memory::Ticket Responder::ticket(Purpose purpose) {
     return {this, expected_psn_.value(), receiver_.position(), purpose};
 }
 
-Responder::Verdict Responder::scatter(std::initializer_list<wire::Bytes> parts, bool whole,
-                                      abi::Cqe& completion) {
+Verdict Responder::scatter(std::initializer_list<wire::Bytes> parts, bool whole,
+                           abi::Cqe& completion) {
     if (whole && receiver_.carry(parts, completion)) return Verdict::accepted;
     for (const wire::Bytes part : parts) {
         const ibv_wc_status status = receiver_.append(part, ticket(kReceiveBuffer));

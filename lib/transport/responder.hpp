@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 
+#include "transport/explain.hpp"
 #include "transport/qp_context.hpp"
 #include "transport/receiver.hpp"
 #include "transport/replies.hpp"
@@ -23,30 +24,18 @@ public:
     // Sends up to `quantum` packets. Returns whether more are due.
     bool transmit(unsigned quantum);
     bool has_work() const { return replies_.is_due(); }
+    bool owes_only_acknowledgement() const { return has_work() && !replies_.answers_due(); }
     void acknowledge() { replies_.send_acknowledgement(expected_psn_, msn_); }
 
     wire::Psn expected_psn() const { return expected_psn_; }
     Receiver& receiver() { return receiver_; }
 
 private:
-    enum class Verdict : uint8_t {
-        accepted,
-        no_receive,
-        invalid_request,
-        forbidden_operation,
-        access_denied,
-        receive_too_short,
-        receive_unreachable,
-    };
     enum Purpose : uint8_t { kReceiveBuffer, kRemoteTarget, kReadSource };
 
-    // The SEND or WRITE whose last packet has yet to come.
-    struct Message {
-        wire::Kind kind = wire::Kind::unknown;
-        uint32_t received = 0;  // this and the rest are for a WRITE
-        uint32_t length = 0;
-        uint32_t rkey = 0;
-        uint64_t address = 0;
+    // The SEND or WRITE whose last packet has yet to come. Only a WRITE has more than a kind.
+    struct Message : RemoteAccess {
+        uint32_t received = 0;
     };
 
     void receive_reliable(const Arrival& arrival);
@@ -62,6 +51,7 @@ private:
     Verdict execute_read(const wire::Headers& headers);
     Verdict execute_atomic(const wire::Headers& headers);
     Answer* remember(const wire::Headers& headers, wire::Kind kind);
+    [[gnu::cold]] void report(Verdict verdict, const Arrival& arrival);
     void refuse(Verdict verdict);
     void copy_failed(const memory::Ticket& ticket) override;
     memory::Ticket ticket(Purpose purpose);

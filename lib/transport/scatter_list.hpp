@@ -15,6 +15,17 @@ struct ScatterList {
     const uint8_t* entries = nullptr;
     uint32_t count = 0;
 
+    ibv_sge operator[](uint32_t index) const {
+        ibv_sge sge;
+        copy_out(sge, entries + index * sizeof sge);
+        return sge;
+    }
+    uint64_t size() const {
+        uint64_t bytes = 0;
+        for (uint32_t i = 0; i < count; ++i) bytes += (*this)[i].length;
+        return bytes;
+    }
+
     // Calls visit(translation, at, size) for each piece of `size` bytes from `offset` into the
     // list, where `at` counts from that offset.
     template <class Visit>
@@ -22,8 +33,7 @@ struct ScatterList {
                        uint32_t offset, uint32_t size, Visit visit) const {
         uint32_t at = 0;
         for (uint32_t i = 0; i < count && at < size; ++i) {
-            ibv_sge sge;
-            copy_out(sge, entries + i * sizeof sge);
+            const ibv_sge sge = (*this)[i];
             if (offset >= sge.length) {
                 offset -= sge.length;
                 continue;

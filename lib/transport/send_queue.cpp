@@ -27,12 +27,14 @@ constexpr auto kVerbs = [] {
     return verbs;
 }();
 
-bool offers(wire::Service service, const Verb& verb) {
+}  // namespace
+
+bool SendQueue::offers(wire::Service service, uint8_t opcode) {
+    if (opcode >= kVerbs.size()) return false;
+    const Verb& verb = kVerbs[opcode];
     if (verb.is_local()) return service != wire::Service::ud;
     return wire::describe(wire::opcode(service, verb.only)).kind == verb.kind;
 }
-
-}  // namespace
 
 SendQueue::SendQueue(abi::Ring ring)
     : ring_(ring), requests_(std::min(ring.capacity(), kMostInProgress)) {
@@ -51,11 +53,10 @@ ibv_wc_status SendQueue::fetch(wire::Service service) {
     const abi::SendWqe& wqe = request.wqe;
     copy_out(request.wqe, ring_.slot(fetched_++));
     if (fetched_ != produced_) __builtin_prefetch(ring_.slot(fetched_));
-    const bool known = wqe.opcode < kVerbs.size();
-    request.verb = &kVerbs[known ? wqe.opcode : 0];
+    request.verb = &kVerbs[wqe.opcode < kVerbs.size() ? wqe.opcode : 0];
 
     const size_t carried = wqe.flags & abi::kSendCarriesPayload ? wqe.length : 0;
-    if (!known || !offers(service, *request.verb) || wqe.sge_count > abi::kMaxSges ||
+    if (!offers(service, wqe.opcode) || wqe.sge_count > abi::kMaxSges ||
         sizeof wqe + wqe.sge_count * sizeof(ibv_sge) + carried > ring_.stride())
         return IBV_WC_LOC_QP_OP_ERR;
     if (wqe.length > wire::kMaxMessage ||

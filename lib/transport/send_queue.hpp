@@ -42,6 +42,7 @@ public:
     static constexpr uint32_t kMostInProgress = 256;
 
     explicit SendQueue(abi::Ring ring);
+    static bool offers(wire::Service service, uint8_t opcode);
 
     uint32_t fetched() const { return fetched_; }
     uint32_t retired() const { return retired_; }

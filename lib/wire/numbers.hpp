@@ -13,6 +13,8 @@ inline constexpr uint32_t kMask24 = 0xffffff;
 // A packet sequence number: 24 bits that wrap.
 class Psn {
 public:
+    static constexpr uint32_t kHalfRange = 1U << 23;
+
     constexpr Psn() = default;
     constexpr explicit Psn(uint32_t value) : value_(value & kMask24) {}
 
@@ -22,7 +24,7 @@ public:
     // How many packets lie from `earlier` up to this one.
     constexpr uint32_t since(Psn earlier) const { return (value_ - earlier.value_) & kMask24; }
     // True for the 2^23 values behind `other`.
-    constexpr bool before(Psn other) const { return since(other) >= 1U << 23; }
+    constexpr bool before(Psn other) const { return since(other) >= kHalfRange; }
     constexpr bool operator==(const Psn&) const = default;
 
 private:

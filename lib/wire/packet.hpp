@@ -98,6 +98,12 @@ struct Packet {
     Bytes datagram;  // from the IP header or GRH through the ICRC
 };
 
+// Without any padding to Ethernet's least size.
+inline size_t frame_size(const Packet& packet) {
+    const bool tagged = packet.envelope.ethernet.vlan.tagged();
+    return kEthernetSize + (tagged ? kVlanTagSize : 0) + packet.datagram.size();
+}
+
 enum class Parsed : uint8_t { roce, other_protocol, malformed };
 
 // Checks everything but the ICRC. An opcode that the table lacks parses, as a BTH and a payload.

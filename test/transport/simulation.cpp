@@ -72,7 +72,7 @@ bool is_wiped(const Frame& bytes) {
 struct Operation {
     Work work;
     ibv_wc_opcode completion{};
-    Frame data;           // what it moves, or what an atomic returns
+    Frame data;  // what it moves, or what an atomic returns
     bool on_ledger = false;
     bool completed = false;
 
@@ -206,7 +206,8 @@ void Simulation::plan_transfer(Flow& flow, Operation& operation) {
 
     // Any receive of a shared queue may get any message.
     const uint32_t shared_size = 3 * mtu_;
-    const uint32_t size = send && shared_receives_ ? std::min(pick_size(), shared_size) : pick_size();
+    const uint32_t size =
+        send && shared_receives_ ? std::min(pick_size(), shared_size) : pick_size();
     operation.data = dice_.bytes(size);
     work.immediate = dice_.word();
     work.sges = scatter(flow.from, size);
@@ -256,8 +257,8 @@ uint32_t Simulation::pick_size() {
         return (1 << 20) + dice_.below(2 << 20);
     }
     if (dice_.percent(2)) return dice_.below(80 * mtu_);
-    return dice_.pick({0U, 1U, mtu_ - 1, mtu_, mtu_ + 1, 2 * mtu_, dice_.below(80),
-                       dice_.below(5 * mtu_)});
+    return dice_.pick(
+        {0U, 1U, mtu_ - 1, mtu_, mtu_ + 1, 2 * mtu_, dice_.below(80), dice_.below(5 * mtu_)});
 }
 
 // In a region of its own, at any alignment, with guard bytes on both sides.

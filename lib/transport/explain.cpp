@@ -1,0 +1,322 @@
+#include "transport/explain.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+
+#include "transport/qp_transitions.hpp"
+
+namespace uroce::transport::explain {
+namespace {
+
+using abi::Blame;
+using fmt::format;
+using std::string;
+using wire::Kind;
+
+template <class... Args>
+void tell(QpContext& qp, Blame blame, fmt::format_string<Args...> text, Args&&... args) {
+    if (!qp.setup.explain) return;
+    qp.setup.explain(
+        blame, format("QP {}: {}", qp.setup.number, format(text, std::forward<Args>(args)...)));
+}
+
+bool may_tell_of_drop(QpContext& qp) { return qp.env.drop_explanations.admit(qp.env.now); }
+bool may_tell_of_recovery(QpContext& qp) { return qp.env.recovery_explanations.admit(qp.env.now); }
+
+const char* name_of(Kind kind) {
+    constexpr std::array kNames{
+        "unknown opcode", "SEND",          "WRITE", "READ",       "atomic", "ATOMIC WRITE",
+        "FLUSH",          "READ response", "ACK",   "atomic ACK", "CNP"};
+    return kNames.at(static_cast<size_t>(kind));
+}
+
+const char* name_of(wire::Service service) {
+    switch (service) {
+    case wire::Service::rc: return "RC";
+    case wire::Service::uc: return "UC";
+    case wire::Service::ud: return "UD";
+    default: return "XRC";
+    }
+}
+
+struct RemoteRight {
+    uint32_t bit;
+    const char* name;
+};
+
+RemoteRight right_for(Kind kind) {
+    if (kind == Kind::write) return {IBV_ACCESS_REMOTE_WRITE, "IBV_ACCESS_REMOTE_WRITE"};
+    if (kind == Kind::read) return {IBV_ACCESS_REMOTE_READ, "IBV_ACCESS_REMOTE_READ"};
+    return {IBV_ACCESS_REMOTE_ATOMIC, "IBV_ACCESS_REMOTE_ATOMIC"};
+}
+
+string place(const wire::Gid& address, const wire::Envelope& envelope) {
+    const wire::VlanId vlan = envelope.ethernet.vlan;
+    return address.to_string() + (vlan.tagged() ? format(" on VLAN {}", vlan.value()) : "") +
+           (envelope.network == wire::NetworkType::grh ? " by RoCE v1" : "");
+}
+
+string peer(const QpContext& qp) {
+    return format("QP {} at {}", qp.attributes.dest_qp_num,
+                  place(qp.path.envelope.destination, qp.path.envelope));
+}
+
+string describe(const wire::Packet& packet) {
+    const wire::Headers& headers = packet.headers;
+    return format("{} (opcode {:#04x}, PSN {}) from {}",
+                  name_of(wire::describe(headers.opcode).kind),
+                  static_cast<unsigned>(headers.opcode), headers.psn.value(),
+                  place(packet.envelope.source, packet.envelope));
+}
+
+string describe(const RemoteAccess& access) {
+    return format("{} of {} bytes at {:#x}", name_of(access.kind), access.length, access.address);
+}
+
+string describe(const Request& request) {
+    const abi::SendWqe& wqe = request.wqe;
+    const Kind kind = request.verb->kind;
+    if (kind == Kind::send) return format("SEND of {} bytes", wqe.length);
+    return format("{} with R_Key {:#x}", describe({kind, 0, wqe.rdma.address, wqe.length}),
+                  wqe.rdma.rkey);
+}
+
+string denial(const QpContext& qp, const memory::Accessor& who, const RemoteAccess& access) {
+    return format("{} {}", describe(access),
+                  qp.env.tables.keys.why_denied(who, access.rkey, access.address, access.length,
+                                                right_for(access.kind).bit));
+}
+
+// The first SGE that is at fault, or else how much they all hold.
+string fault_in(const QpContext& qp, const memory::Accessor& who, ScatterList list,
+                uint32_t right) {
+    const memory::KeyTable& keys = qp.env.tables.keys;
+    for (uint32_t i = 0; i < list.count; ++i) {
+        const ibv_sge sge = list[i];
+        if (sge.length > 0 && !keys.translate(who, sge.lkey, sge.addr, sge.length, right))
+            return format("SGE {} of {} bytes at {:#x} {}", i, sge.length, sge.addr,
+                          keys.why_denied(who, sge.lkey, sge.addr, sge.length, right));
+    }
+    return format("its SGEs hold {} bytes", list.size());
+}
+
+string why_dropped(const QpContext& qp, Counter reason, const wire::Packet& packet) {
+    const wire::Envelope& path = qp.path.envelope;
+    switch (reason) {
+    case Counter::rx_drop_wrong_service:
+        return format("this {} QP takes no such opcode", name_of(qp.service));
+    case Counter::rx_drop_qp_not_ready:
+        return format("the QP is in state {}", transport::name_of(qp.state()));
+    case Counter::rx_drop_pkey:
+        return format("its P_Key is {:#x}, not {:#x}", packet.headers.pkey, wire::kDefaultPkey);
+    case Counter::rx_drop_qkey:
+        return format("its Q_Key is {:#x}, and the QP's is {:#x}", packet.headers.qkey,
+                      qp.attributes.qkey);
+    case Counter::rx_drop_wrong_path:
+        return format("it went to {}, and the QP's path is from {} to {}",
+                      packet.envelope.destination.to_string(), place(path.destination, path),
+                      path.source.to_string());
+    case Counter::duplicate_request: return "it repeats no READ or atomic that is remembered";
+    default: return "no request awaits that PSN";
+    }
+}
+
+string why_refused(const QpContext& qp, Verdict verdict, const wire::Packet& packet,
+                   const RemoteAccess& message, const Receiver& receiver) {
+    const wire::Headers& headers = packet.headers;
+    const wire::OpcodeInfo& info = wire::describe(headers.opcode);
+    RemoteAccess access = message;
+    if (info.has(wire::kFirst))
+        access = {info.kind, headers.rkey, headers.address,
+                  info.kind == Kind::atomic ? uint32_t{sizeof(uint64_t)} : headers.length};
+    const ReceiveRequest& receive = receiver.request();
+
+    switch (verdict) {
+    case Verdict::no_receive: return "no receive is posted";
+    case Verdict::out_of_order:
+        if (message.kind == Kind::unknown) return "it continues a message that has not begun";
+        return format("a {} is still unfinished", name_of(message.kind));
+    case Verdict::wrong_size:
+        if (info.has(wire::kReth) && headers.length > wire::kMaxMessage)
+            return format("its length of {} bytes is above {}", headers.length, wire::kMaxMessage);
+        return format("it carries {} bytes, and the path MTU is {}", packet.payload.size(),
+                      qp.mtu().bytes());
+    case Verdict::wrong_length:
+        return format("its {} bytes do not add up to a {}", packet.payload.size(),
+                      describe(access));
+    case Verdict::unknown_srq:
+        return format("the QP's XRC domain has no SRQ {}", headers.srq_number);
+    case Verdict::not_enabled: return format("qp_access_flags lacks {}", right_for(info.kind).name);
+    case Verdict::misaligned: return format("address {:#x} is not 8-byte aligned", headers.address);
+    case Verdict::too_many_reads:
+        return format("more READs and atomics are outstanding than max_dest_rd_atomic, which is {}",
+                      qp.attributes.max_dest_rd_atomic);
+    case Verdict::access_denied: return denial(qp, receiver.accessor(), access);
+    case Verdict::cannot_invalidate:
+        return "its invalidation " +
+               qp.env.tables.keys.why_not_invalidated(receiver.accessor(), headers.rkey);
+    case Verdict::receive_too_short:
+        return format(
+            "it needs {}{} bytes{}, and receive {:#x} holds {}",
+            info.has(wire::kLast) ? "" : "more than ",
+            info.has(wire::kDeth) ? wire::kGrhSize + packet.payload.size() : receiver.filled(),
+            info.has(wire::kDeth) ? " with its 40-byte header" : "", receive.wqe.wr_id,
+            receive.list().size());
+    case Verdict::receive_unreachable:
+        return format("in receive {:#x}, {}", receive.wqe.wr_id,
+                      fault_in(qp, receiver.owner(), receive.list(), IBV_ACCESS_LOCAL_WRITE));
+    default: return "the device does not support it";
+    }
+}
+
+}  // namespace
+
+void dropped(QpContext& qp, Counter reason, const wire::Packet& packet) {
+    const bool routine =
+        reason == Counter::rx_drop_stale_response || reason == Counter::duplicate_request;
+    if (routine ? may_tell_of_recovery(qp) : may_tell_of_drop(qp))
+        tell(qp, Blame::elsewhere, "dropped {}: {}", describe(packet),
+             why_dropped(qp, reason, packet));
+}
+
+void cq_overrun(QpContext& qp) {
+    tell(qp, Blame::program, "its CQ has overrun: completions came faster than they were polled");
+}
+
+void corrupt_send_queue(QpContext& qp) {
+    tell(qp, Blame::program, "the index of its send queue has been overwritten");
+}
+
+void failing_over(QpContext& qp) {
+    tell(qp, Blame::elsewhere, "{} does not answer: migrating to the alternate path", peer(qp));
+}
+
+void bad_migration(QpContext& qp, const wire::Packet& packet) {
+    const wire::Envelope& alternate = qp.alternate_path.envelope;
+    tell(qp, Blame::elsewhere, "{} asks to migrate, but the alternate path leads to {}",
+         describe(packet), place(alternate.destination, alternate));
+}
+
+void bad_request(QpContext& qp, const Request& request, ibv_wc_status status) {
+    const abi::SendWqe& wqe = request.wqe;
+    if (status == IBV_WC_LOC_LEN_ERR && request.verb->kind == Kind::atomic)
+        return tell(qp, Blame::program, "an atomic needs 8 bytes for its result, not {}",
+                    wqe.length);
+    if (status == IBV_WC_LOC_LEN_ERR)
+        return tell(qp, Blame::program, "a message of {} bytes is above the limit of {}",
+                    wqe.length, wire::kMaxMessage);
+    if (!SendQueue::offers(qp.service, wqe.opcode))
+        return tell(qp, Blame::program, "{} QPs do not offer ibv_wr_opcode {}", name_of(qp.service),
+                    wqe.opcode);
+    tell(qp, Blame::program, "{} with {} SGEs does not fit its send queue slot", describe(request),
+         wqe.sge_count);
+}
+
+void bad_datagram(QpContext& qp, const Request& request, ibv_wc_status status) {
+    if (status == IBV_WC_LOC_LEN_ERR)
+        return tell(qp, Blame::program, "UD {} is above the port's active MTU of {}",
+                    describe(request), qp.env.tables.active_mtu.load().bytes());
+    tell(qp, Blame::program, "UD {} has address handle {}, which is destroyed or in another PD",
+         describe(request), request.wqe.datagram.ah_key);
+}
+
+void bad_local_operation(QpContext& qp, const Request& request) {
+    const abi::SendWqe& wqe = request.wqe;
+    const memory::KeyTable& keys = qp.env.tables.keys;
+    if (wqe.opcode != IBV_WR_BIND_MW)
+        return tell(qp, Blame::program, "local invalidate {}",
+                    keys.why_not_invalidated(qp.accessor(), wqe.immediate));
+    tell(qp, Blame::program, "bind of {} bytes at {:#x} {}", wqe.bind.length, wqe.bind.address,
+         keys.why_not_bound(qp.accessor(), wqe.bind));
+}
+
+void bad_buffer(QpContext& qp, const Request& request, ScatterList list) {
+    const uint32_t right = request.verb->awaits_response() ? IBV_ACCESS_LOCAL_WRITE : 0;
+    tell(qp, Blame::program, "{}: {}", describe(request), fault_in(qp, qp.accessor(), list, right));
+}
+
+void unmapped_buffer(QpContext& qp, const Request& request) {
+    tell(qp, Blame::program, "{}: its local memory was unmapped or protected while registered",
+         describe(request));
+}
+
+void bad_response(QpContext& qp, const Request& request, const wire::Packet& response) {
+    tell(qp, Blame::elsewhere, "{} with {} bytes does not answer {} at path MTU {}",
+         describe(response), response.payload.size(), describe(request), qp.mtu().bytes());
+}
+
+void nak_received(QpContext& qp, const Request& request, wire::Syndrome nak) {
+    Blame blame = Blame::program;
+    const char* meaning = "";
+    if (nak == wire::Syndrome::remote_access_error) {
+        meaning = "remote access error: the key, range or rights are wrong there";
+    } else if (nak == wire::Syndrome::invalid_request) {
+        meaning = request.verb->kind == Kind::send
+                      ? "invalid request: its receive is too short, or its path MTU differs"
+                      : "invalid request: see its qp_access_flags, max_dest_rd_atomic and path MTU";
+    } else {
+        blame = Blame::elsewhere;
+        meaning = nak == wire::Syndrome::remote_operational_error
+                      ? "remote operational error: it could not use its own buffer"
+                      : "a reserved code";
+    }
+    tell(qp, blame, "{} refused {} with NAK {:#x}, {}", peer(qp), describe(request),
+         static_cast<unsigned>(nak), meaning);
+}
+
+void resending(QpContext& qp, Counter reason, wire::Psn from) {
+    if (!may_tell_of_recovery(qp)) return;
+    const char* cause = "did not answer in time";
+    if (reason == Counter::packet_seq_err) cause = "missed a frame (sequence NAK)";
+    if (reason == Counter::implied_nak_seq_err) cause = "sent a response that was lost";
+    if (reason == Counter::rcvd_rnr_err) cause = "has no receive posted (RNR NAK)";
+    tell(qp, Blame::elsewhere, "resending from PSN {}: {} {}", from.value(), peer(qp), cause);
+}
+
+void retries_exceeded(QpContext& qp, const Request& request) {
+    const bool has_mac = qp.path.next_hop->target.load(std::memory_order_relaxed) != 0;
+    tell(qp, Blame::elsewhere, "retries exceeded: {} frames to {} got no answer{} ({} to QP {})",
+         qp.attributes.retry_cnt + 1, place(qp.path.envelope.destination, qp.path.envelope),
+         has_mac ? "" : ", and its MAC is unknown or the source GID is gone", describe(request),
+         qp.attributes.dest_qp_num);
+}
+
+void rnr_retries_exceeded(QpContext& qp, const Request& request) {
+    tell(qp, Blame::elsewhere,
+         "RNR retries exceeded: {} had no receive posted for {}, and rnr_retry is {}", peer(qp),
+         describe(request), qp.attributes.rnr_retry);
+}
+
+void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expected) {
+    if (may_tell_of_recovery(qp))
+        tell(qp, Blame::elsewhere, "{} is out of sequence: PSN {} was expected", describe(packet),
+             expected.value());
+}
+
+void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
+             const RemoteAccess& message, const Receiver& receiver) {
+    const bool own_fault =
+        verdict == Verdict::receive_unreachable ||
+        (verdict == Verdict::receive_too_short && qp.service != wire::Service::ud);
+    const bool completes = own_fault || verdict == Verdict::receive_too_short;
+    if (qp.is_reliable() ? verdict == Verdict::no_receive && !may_tell_of_recovery(qp)
+                         : !completes && !may_tell_of_drop(qp))
+        return;
+    tell(qp, own_fault ? Blame::program : Blame::elsewhere, "{} {}: {}",
+         qp.is_reliable() || completes ? "refused" : "dropped", describe(packet),
+         why_refused(qp, verdict, packet, message, receiver));
+}
+
+void revoked_read(QpContext& qp, const RemoteAccess& read, memory::PdId pd) {
+    tell(qp, Blame::elsewhere, "stopped answering {}: {}", peer(qp),
+         denial(qp, {pd, qp.setup.number}, read));
+}
+
+void unmapped_target(QpContext& qp, wire::Psn psn, bool in_receive) {
+    tell(qp, Blame::program,
+         "refused PSN {}: the memory of its {} was unmapped or protected while registered",
+         psn.value(), in_receive ? "receive" : "R_Key");
+}
+
+}  // namespace uroce::transport::explain
