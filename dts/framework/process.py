@@ -35,6 +35,16 @@ def wait_until(probe: Callable[[], Optional[T]], what: str, timeout: float = TIM
     return result
 
 
+def cpu_seconds(pid: int) -> float:
+    """The CPU time that a process's live threads have used."""
+    return sum(int(path.read_text().split()[0])
+               for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def resident_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 class Process(ABC):
     def __init__(self, argv: list[str], stem: Path) -> None:
         self.argv = argv

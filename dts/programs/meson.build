@@ -1,1 +1,3 @@
 executable('verbs-check', 'verbs_check/main.cpp', dependencies: [base, ibverbs, threads])
+executable('verbs-timing', 'verbs_timing.cpp', dependencies: [base, ibverbs])
+executable('mpi-rate', 'mpi_rate.cpp', dependencies: dependency('ompi-c', include_type: 'system'))

@@ -1,0 +1,1 @@
+"""The benchmark that devtools/bench runs. See docs/testing.md."""

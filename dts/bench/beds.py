@@ -1,0 +1,153 @@
+"""Test beds: the places where the two ends of a measurement run."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from typing import Callable, Optional, Sequence
+
+from framework.guest import Guest, Nic
+from framework.host import Host
+from framework.lab import Lab
+from framework.process import Command, LocalProcess, Process, words
+from framework.runner import Environment, Runner
+from framework.uroce import Uroce
+
+ETHERNET_MTU = 4200
+
+
+@dataclass(frozen=True)
+class End:
+    """`plain` runs a program as it is, and `rdma` runs it with the device."""
+    plain: Runner
+    rdma: Runner
+    gid: int = 1
+    device: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class Link:
+    server: End
+    client: End
+    address: str = "127.0.0.1"
+    # Whose counters to read.
+    daemons: Sequence[Uroce] = ()
+    # Scales the amount of work, for a slow machine.
+    speed: float = 1
+
+
+@dataclass(frozen=True)
+class Bed:
+    build: Callable[[Lab], Link]
+    # It takes CPU time even when idle, so it must be gone while anything else is measured.
+    spins: bool = False
+
+
+def _on_one_daemon(plain: Runner, daemon: Uroce, gid: int = 1) -> Link:
+    end = End(plain, daemon, gid)
+    return Link(end, end, daemons=[daemon])
+
+
+def _default_daemon(plain: Runner) -> Uroce:
+    """Keeps it from ending between two measurements."""
+    daemon = Uroce(plain)
+    daemon.start(["sh", "-c", "echo ready; exec sleep infinity"]).expect("^ready")
+    return daemon
+
+
+def _default(lab: Lab) -> Link:
+    host = lab.host()
+    return _on_one_daemon(host, _default_daemon(host))
+
+
+def _configured(config: str, gid: int = 1, lcores: int = 1, spins: bool = False) -> Bed:
+    def build(lab: Lab) -> Link:
+        host = lab.host()
+        return _on_one_daemon(host, host.daemon(config, lcores=lcores), gid)
+    return Bed(build, spins)
+
+
+def _lossy(lab: Lab) -> Link:
+    link = _default(lab)
+    link.daemons[0].control("fault add drop,rate=0.001")
+    return link
+
+
+def memif_pair(lab: Lab) -> tuple[str, ...]:
+    """Two --vdev arguments whose ports are wired together."""
+    socket = lab.directory / lab.unique("memif.sock")
+    return tuple(f"--vdev=net_memif0,role={role},socket={socket},socket-abstract=no,bsize=8192"
+                 for role in ("server", "client"))
+
+
+def _memif(lab: Lab) -> Link:
+    host = lab.host()
+    daemons = [host.daemon(f"""[[device]]
+                               port = "net_memif0"
+                               mtu = {ETHERNET_MTU}
+                               address = [{{ip = "192.0.2.{number}/24"}}]""", eal=[vdev])
+               for number, vdev in enumerate(memif_pair(lab), 1)]
+    for daemon in daemons:
+        daemon.process.wait_for(lambda: daemon.status()["devices"][0]["link"] == "up", "the link")
+    return Link(End(host, daemons[0]), End(host, daemons[1]), daemons=daemons)
+
+
+def wired_hosts(lab: Lab) -> tuple[Host, Host]:
+    """Two hosts, 192.0.2.1 and 192.0.2.2, whose interfaces `wire` are a veth pair."""
+    hosts = lab.host(), lab.host()
+    hosts[0].veth("wire", "wire", hosts[1], mtu=ETHERNET_MTU)
+    for number, host in enumerate(hosts, 1):
+        host.configure("wire", f"192.0.2.{number}/24")
+    return hosts
+
+
+def _af_packet(lab: Lab) -> Link:
+    hosts = wired_hosts(lab)
+    daemons = [host.daemon('[[device]]\ninterface = "wire"', root=True) for host in hosts]
+    return Link(End(hosts[0], daemons[0]), End(hosts[1], daemons[1]), "192.0.2.1", daemons, 0.2)
+
+
+def _guest(lab: Lab) -> Link:
+    """Here `plain` has a device too: Soft-RoCE."""
+    host = lab.host()
+    host.tap("tap", ETHERNET_MTU)
+    guest = Guest(host, [Nic("tap")], soft_roce=True)
+    guest.configure("net0", "192.0.2.1/24", mtu=ETHERNET_MTU)
+    end = End(guest, _default_daemon(guest))
+    return Link(end, end, speed=0.03)
+
+
+_ADDRESS = '[[device]]\n{}\naddress = [{{ip = "{}"{}}}]'
+_POLLING = 'idle = "poll"\n' + _ADDRESS.format("", "192.0.2.1/24", "")
+
+DEFAULT = Bed(_default)
+LOSSY = Bed(_lossy)
+IPV6 = _configured(_ADDRESS.format("", "2001:db8::1/64", ""))
+VLAN = _configured(_ADDRESS.format("", "192.0.2.1/24", ", vlan = 100"))
+ROCE_V1 = _configured(_ADDRESS.format('roce = ["v1"]', "192.0.2.1/24", ""))
+ONE_WORKER = _configured(_POLLING, spins=True)
+TWO_WORKERS = _configured(_POLLING, lcores=2, spins=True)
+MEMIF = Bed(_memif, spins=True)
+AF_PACKET = Bed(_af_packet, spins=True)
+GUEST = Bed(_guest)
+
+
+class Shell(Runner):
+    """Runs commands on another host. `shell`, such as `ssh HOST`, takes one command line."""
+
+    def __init__(self, lab: Lab, shell: str, wrapper: str = "") -> None:
+        self._lab = lab
+        self._shell = shell
+        self._wrapper = wrapper
+
+    def start(self, command: Command, *, env: Environment = None, root: bool = False) -> Process:
+        variables = [f"{name}={value}" for name, value in (env or {}).items()]
+        line = shlex.join(["exec", "env", *variables, *words(self._wrapper), *words(command)])
+        stem = self._lab.logs / self._lab.unique("log")
+        process = LocalProcess([*words(self._shell), line], stem, [], dict(os.environ))
+        process.close_stdin()
+        self._lab.resources.callback(process.end)
+        return process
+
+    def tcp_table(self) -> str:
+        return Shell(self._lab, self._shell).run("cat /proc/net/tcp /proc/net/tcp6",
+                                                 check=False).stdout

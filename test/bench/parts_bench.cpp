@@ -1,0 +1,86 @@
+// The parts that every frame or work request passes through. The argument is the payload's size.
+#include <benchmark/benchmark.h>
+
+#include <cstring>
+#include <memory>
+
+#include "abi/rings.hpp"
+#include "wire/icrc.hpp"
+
+namespace uroce {
+namespace {
+
+using Buffer = std::array<uint8_t, wire::kMaxFrameSize>;
+
+const wire::HeaderTemplate& path() {
+    static const wire::HeaderTemplate headers(wire::Envelope{});
+    return headers;
+}
+
+wire::Draft write_frame(Buffer& buffer, size_t payload_size) {
+    constexpr auto kRcWriteOnly = static_cast<wire::Opcode>(0x0a);
+    return path().build(buffer, {.opcode = kRcWriteOnly, .length = uint32_t(payload_size)},
+                        payload_size);
+}
+
+void build(benchmark::State& state) {
+    Buffer buffer{};
+    for ([[maybe_unused]] auto step : state)
+        benchmark::DoNotOptimize(write_frame(buffer, state.range()));
+}
+BENCHMARK(build)->Arg(8)->Arg(4096);
+
+void parse(benchmark::State& state) {
+    Buffer buffer{};
+    const wire::Draft draft = write_frame(buffer, state.range());
+    wire::Packet packet;
+    for ([[maybe_unused]] auto step : state) {
+        if (wire::parse(draft.frame, packet) != wire::Parsed::roce) {
+            state.SkipWithError("the frame does not parse");
+            break;
+        }
+    }
+}
+BENCHMARK(parse)->Arg(8)->Arg(4096);
+
+void icrc(benchmark::State& state) {
+    Buffer buffer{};
+    const wire::Draft draft = write_frame(buffer, state.range());
+    for ([[maybe_unused]] auto step : state)
+        benchmark::DoNotOptimize(wire::compute_icrc(draft.datagram, draft.network));
+    state.SetBytesProcessed(state.iterations() * int64_t(draft.datagram.size()));
+}
+BENCHMARK(icrc)->Arg(8)->Arg(256)->Arg(1024)->Arg(4096);
+
+// One work request in and out of a send queue, on one core.
+void ring(benchmark::State& state) {
+    constexpr abi::RingLayout kLayout{.capacity = 128, .stride = abi::kCacheLine};
+    alignas(abi::kCacheLine)
+        std::array<uint8_t, sizeof(abi::RingHeader) + kLayout.capacity * kLayout.stride>
+            memory{};
+    const abi::Ring queue(memory.data(), kLayout);
+    abi::SendWqe request{};
+    uint32_t produced = 0;
+    for ([[maybe_unused]] auto step : state) {
+        std::memcpy(queue.slot(produced), &request, sizeof request);
+        benchmark::DoNotOptimize(queue.publish_needs_doorbell(++produced));
+        std::memcpy(&request, queue.slot(queue.header().produced.load() - 1), sizeof request);
+    }
+}
+BENCHMARK(ring);
+
+// Rings for as many QPs as the argument says, then collects them.
+void doorbell(benchmark::State& state) {
+    const auto bell = std::make_unique<abi::Doorbell>();
+    for ([[maybe_unused]] auto step : state) {
+        for (uint32_t qpn = 0; qpn < state.range(); ++qpn) bell->ring_needs_wake(qpn);
+        bell->collect([](uint32_t qpn) { benchmark::DoNotOptimize(qpn); });
+    }
+    state.SetItemsProcessed(state.iterations() * state.range());
+}
+BENCHMARK(doorbell)->Arg(1)->Arg(10000);
+
+}  // namespace
+}  // namespace uroce
+
+BENCHMARK_MAIN();
