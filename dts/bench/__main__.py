@@ -19,7 +19,7 @@ _ROLES = ("server", "client")
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("devtools/bench", description=__doc__)
-    parser.add_argument("--only", type=re.compile, metavar="PATTERN",
+    parser.add_argument("--only", default="", metavar="PATTERN",
                         help="the rows whose 'GROUP: CASE' matches this regular expression")
     parser.add_argument("--list", action="store_true", help="name the rows, and measure nothing")
     parser.add_argument("--quick", action="store_true", help="one short sample of each figure")
@@ -42,6 +42,10 @@ def parse_arguments() -> argparse.Namespace:
         hosts.add_argument(f"--{role}-device", metavar="NAME", help="RDMA device (the first)")
         hosts.add_argument(f"--{role}-gid", type=int, default=1, metavar="N", help="GID index (1)")
     options = parser.parse_args()
+    try:
+        re.compile(options.only)
+    except re.error as error:
+        parser.error(f"--only: {error}")
     if options.quick:
         options.rounds, options.seconds = 1, min(options.seconds, 0.1)
     if options.rounds < 1 or options.seconds <= 0:
@@ -61,7 +65,7 @@ def two_hosts(options: argparse.Namespace) -> beds.Bed:
 
 def choose_rows(options: argparse.Namespace) -> dict[str, list[Row]]:
     chosen = {group.name: [row for row in group.rows
-                           if not options.only or options.only.search(f"{group.name}: {row.case}")]
+                           if re.search(options.only, f"{group.name}: {row.case}")]
               for group in GROUPS if group.portable or not options.address}
     return {name: rows for name, rows in chosen.items() if rows}
 

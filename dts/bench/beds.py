@@ -8,7 +8,7 @@ from typing import Callable, Optional, Sequence
 from framework.guest import Guest, Nic
 from framework.host import Host
 from framework.lab import Lab
-from framework.process import Command, LocalProcess, Process, words
+from framework.process import Command, LocalProcess, Process, wait_until, words
 from framework.runner import Environment, Runner
 from framework.uroce import Uroce
 
@@ -73,21 +73,21 @@ def _lossy(lab: Lab) -> Link:
 
 
 def memif_pair(lab: Lab) -> tuple[str, ...]:
-    """Two --vdev arguments whose ports are wired together."""
+    """Two ports that are wired together."""
     socket = lab.directory / lab.unique("memif.sock")
-    return tuple(f"--vdev=net_memif0,role={role},socket={socket},socket-abstract=no,bsize=8192"
+    return tuple(f"net_memif0,role={role},socket={socket},socket-abstract=no,bsize=4352"
                  for role in ("server", "client"))
 
 
 def _memif(lab: Lab) -> Link:
     host = lab.host()
     daemons = [host.daemon(f"""[[device]]
-                               port = "net_memif0"
+                               port = "{port}"
                                mtu = {ETHERNET_MTU}
-                               address = [{{ip = "192.0.2.{number}/24"}}]""", eal=[vdev])
-               for number, vdev in enumerate(memif_pair(lab), 1)]
-    for daemon in daemons:
-        daemon.process.wait_for(lambda: daemon.status()["devices"][0]["link"] == "up", "the link")
+                               address = [{{ip = "192.0.2.{number}/24"}}]""")
+               for number, port in enumerate(memif_pair(lab), 1)]
+    wait_until(lambda: all(daemon.status()["devices"][0]["link"] == "up" for daemon in daemons),
+               "the link")
     return Link(End(host, daemons[0]), End(host, daemons[1]), daemons=daemons)
 
 

@@ -228,14 +228,14 @@ class Testpmd(Probe):
             hosts, ports = (trial.lab.host(),) * 2, beds.memif_pair(trial.lab)
         else:
             hosts = beds.wired_hosts(trial.lab)
-            ports = ("--vdev=net_af_packet0,iface=wire,framesz=8192,blocksz=8192",) * 2
+            ports = ("net_af_packet0,iface=wire,framesz=8192,blocksz=8192",) * 2
         processes = []
         for host, port, mode in zip(hosts, ports, ("rxonly", "txonly")):
-            command = ["stdbuf", "-oL", "dpdk-testpmd", *small_eal(2), port] + words(
-                f"""-- --forward-mode={mode} --txpkts={self.FRAME} --mbuf-size=8448
+            command = ["stdbuf", "-oL", "dpdk-testpmd", *small_eal(2), "--vdev", port] + words(
+                f"""-- --forward-mode={mode} --mbuf-size=8448 --txpkts={self.FRAME}
                     --total-num-mbufs=8192 --stats-period=1 --no-mlockall""")
             processes.append(host.start(command, root=True))
-            processes[-1].expect("Rx-pps")
+            processes[-1].expect(f"packet len={self.FRAME} " if mode == "txonly" else "Rx-pps")
 
         def rates() -> list[str]:
             # The first second with traffic has only some.
@@ -265,11 +265,8 @@ class Timing(Probe):
 @dataclass(frozen=True)
 class Connections(Probe):
     def measure(self, trial: Trial) -> Sample:
-        count = trial.count(2000)
-        program = trial.lab.tree.program("cm-cycle")
-        start = time.monotonic()
-        trial.link.client.rdma.run([program, count])
-        return {"/s": count / (time.monotonic() - start)}
+        command = f"{trial.lab.tree.program('cm-cycle')} {trial.count(2000)}"
+        return {"/s": float(trial.link.client.rdma.run(command).stdout.split()[0])}
 
 
 @dataclass(frozen=True)
