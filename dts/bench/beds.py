@@ -47,16 +47,9 @@ def _on_one_daemon(plain: Runner, daemon: Uroce, gid: int = 1) -> Link:
     return Link(end, end, daemons=[daemon])
 
 
-def _default_daemon(plain: Runner) -> Uroce:
-    """Keeps it from ending between two measurements."""
-    daemon = Uroce(plain)
-    daemon.start(["sh", "-c", "echo ready; exec sleep infinity"]).expect("^ready")
-    return daemon
-
-
 def _default(lab: Lab) -> Link:
     host = lab.host()
-    return _on_one_daemon(host, _default_daemon(host))
+    return _on_one_daemon(host, host.uroce().hold())
 
 
 def _configured(config: str, gid: int = 1, lcores: int = 1, spins: bool = False) -> Bed:
@@ -112,7 +105,7 @@ def _guest(lab: Lab) -> Link:
     host.tap("tap", ETHERNET_MTU)
     guest = Guest(host, [Nic("tap")], soft_roce=True)
     guest.configure("net0", "192.0.2.1/24", mtu=ETHERNET_MTU)
-    end = End(guest, _default_daemon(guest))
+    end = End(guest, guest.uroce().hold())
     return Link(end, end, speed=0.03)
 
 

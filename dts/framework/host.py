@@ -33,12 +33,13 @@ class Host(Machine):
     def __init__(self, lab: "Lab") -> None:
         super().__init__(lab)
         self.pid = lab.hold(lab.as_root + ["unshare", "--net", "--mount"], _SET_UP)
+        # Put before a command, it leads from the test to root on this host.
+        self.entrance = lab.as_root + ["nsenter", f"--target={self.pid}", "--net", "--mount"]
 
     def start(self, command: Command, *, env: Environment = None, root: bool = False,
               stdin: bool = False, pass_fds: Sequence[int] = ()) -> LocalProcess:
         """With `stdin`, the process's standard input stays open for its write()."""
-        launcher = self.lab.as_root + ["nsenter", f"--target={self.pid}", "--net", "--mount"]
-        launcher += [] if root else self.lab.root_to_user
+        launcher = self.entrance + ([] if root else self.lab.root_to_user)
         process = self.lab.spawn(launcher, words(command), env, pass_fds)
         if not stdin:
             process.close_stdin()

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .process import Command, Process, words
+from .process import Argument, Command, Process, words
 from .runner import Environment, Runner
 
 
@@ -33,9 +33,14 @@ class Uroce(Runner):
     def tcp_table(self) -> str:
         return self.machine.tcp_table()
 
-    def using(self, *options: str) -> "Uroce":
+    def using(self, *options: Argument) -> "Uroce":
         """The same daemon, with more options for `uroce run`."""
         return Uroce(self.machine, [*self.options, *options], self.env, self.root)
+
+    def hold(self) -> "Uroce":
+        """Starts a default daemon, and keeps it from ending between two commands."""
+        self.start(["sh", "-c", "echo ready; exec sleep infinity"]).expect("^ready")
+        return self
 
     def control(self, arguments: Command, check: bool = True) -> Process:
         """Runs another subcommand, such as `link down`, against the same daemon."""
