@@ -11,6 +11,9 @@ add_project_arguments(
     '-Wno-missing-field-initializers',
     language: 'cpp',
 )
+if get_option('fuzz')
+    add_project_arguments('-fsanitize=fuzzer-no-link', '-fno-sanitize-recover=all', language: 'cpp')
+endif
 
 threads = dependency('threads')
 fmt = dependency('fmt')
@@ -38,6 +41,9 @@ subdir('drivers/preload')
 subdir('app/dpdk-uroce')
 subdir('app/uroce')
 
+if get_option('fuzz')
+    subdir('test/fuzz')
+endif
 if get_option('tests')
     subdir('test')
     subdir('dts/programs')

@@ -1,0 +1,10 @@
+fuzz_rig = declare_dependency(
+    link_with: static_library('fuzz-rig', '../support/rig.cpp', include_directories: '..',
+        dependencies: transport),
+    include_directories: '..',
+    dependencies: transport,
+)
+
+foreach name, needs : {'frames': fuzz_rig, 'transport': fuzz_rig, 'cm': cm, 'neighbors': addressing}
+    executable('fuzz-' + name, name + '.cpp', dependencies: needs, link_args: '-fsanitize=fuzzer')
+endforeach
