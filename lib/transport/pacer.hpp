@@ -7,7 +7,7 @@
 
 namespace uroce::transport {
 
-// Keeps no timer. DCQCN's periods are caught up with whenever the QP sends or hears a CNP.
+// Keeps no timer: the rate recovers only as the QP sends, so a stalled one gains nothing.
 class Pacer {
 public:
     // In kb/s, as IBV_QP_RATE_LIMIT. 0 lifts the limit.
@@ -30,6 +30,7 @@ private:
     float target_ = 0;
     float alpha_ = 0;  // how congested the path has been lately, from 0 to 1
     uint32_t quiet_periods_ = 0;
+    uint64_t bytes_since_cut_ = 0;
     Time period_start_;
     Time next_send_ = kAnyTime;
 };

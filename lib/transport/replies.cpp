@@ -35,6 +35,8 @@ Answer* Replies::add() {
         at(oldest()).cancel();
         skip_sent();
     }
+    // The answer acknowledges everything before it.
+    if (syndrome_ == wire::Syndrome::ack) syndrome_.reset();
     return &(at(added_++) = {});
 }
 

@@ -44,6 +44,8 @@ struct Ethernet {
     Mac source;
     VlanId vlan;
     uint8_t priority = 0;
+
+    bool operator==(const Ethernet&) const = default;
 };
 
 // Returns the header's size, or 0 if the frame is too short to hold one.
@@ -62,6 +64,8 @@ struct Envelope {
     uint32_t flow_label = 0;
     uint16_t ipv4_id = 0;
     uint16_t udp_source_port = 0;
+
+    bool operator==(const Envelope&) const = default;
 };
 
 // The BTH and the extension headers. The opcode says which of the latter mean anything.
@@ -88,6 +92,8 @@ struct Headers {
     uint32_t immediate = 0;    // ImmDt, left in network order as verbs has it
     uint32_t msn = 0;          // AETH
     Syndrome syndrome{};       // AETH
+
+    bool operator==(const Headers&) const = default;
 };
 
 // The spans point into the parsed frame.
