@@ -1,0 +1,2 @@
+test('memory', executable('memory-test', 'memory_test.cpp', dependencies: [testing, rig],
+    override_options: test_options))

@@ -386,9 +386,11 @@ void Simulation::run(Coverage& coverage) {
         coverage.rnr_naks += side->node.count(rcvd_rnr_err);
         coverage.duplicates += side->node.count(duplicate_request);
         coverage.cnps += side->node.count(rp_cnp_handled);
-        // A clean network never makes anybody wait for a timer.
+        // A clean network never makes anybody wait for a timer, or drop a response.
         if (loss_ + duplication_ + reordering_ == 0)
-            EXPECT(side->node.count(local_ack_timeout_err) == 0);
+            EXPECT(side->node.count(local_ack_timeout_err) +
+                       side->node.count(rx_drop_stale_response) ==
+                   0);
     }
 }
 

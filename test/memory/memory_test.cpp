@@ -1,0 +1,190 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <numeric>
+#include <thread>
+
+#include "memory/process_memory.hpp"
+#include "support/catch.hpp"
+#include "support/rig.hpp"
+
+namespace uroce::test {
+namespace {
+
+using namespace memory;
+
+const Accessor kOwner{kPd, 20};
+
+struct Client final : DmaClient {
+    void copy_failed(const Ticket& ticket) override { failures.push_back(ticket.sequence); }
+    std::vector<uint32_t> failures;
+};
+
+// Records the size of each local piece, and how many remote pieces each call has.
+struct Recorder final : AddressSpace {
+    size_t transfer(Direction direction, std::span<const iovec> local,
+                    std::span<const iovec> remote) override {
+        for (const iovec& piece : local) sizes.push_back(piece.iov_len);
+        calls.push_back(remote.size());
+        return memory.transfer(direction, local, remote);
+    }
+    Place at(void* address) { return {this, reinterpret_cast<uint64_t>(address)}; }
+
+    LocalMemory memory;
+    std::vector<size_t> sizes;
+    std::vector<size_t> calls;
+};
+
+}  // namespace
+
+TEST_CASE("A key reaches its own range, with its own rights, from its own PD") {
+    Node node(1);
+    const KeyTable& keys = node.tables.keys;
+    const Region& region = node.add_region(100, IBV_ACCESS_REMOTE_READ);
+    const auto denial = [&](int64_t offset, uint64_t length, uint32_t right = 0) {
+        return keys.translate(kOwner, region.key, region.address(offset), length, right).denial;
+    };
+    CHECK(keys.translate(kOwner, region.key, region.address(7), 1, 0).place.address ==
+          region.address(7));
+    CHECK(denial(0, 100, IBV_ACCESS_REMOTE_READ) == Denial::none);
+    CHECK(denial(100, 0) == Denial::none);
+    CHECK(denial(0, 101) == Denial::out_of_range);
+    CHECK(denial(-1, 1) == Denial::out_of_range);
+    CHECK(denial(50, UINT64_MAX - 10) == Denial::out_of_range);
+    CHECK(denial(0, 1, IBV_ACCESS_LOCAL_WRITE) == Denial::no_right);
+    for (const uint32_t near_miss : {region.key + 1, region.key + (abi::kMaxKeys << 8)})
+        CHECK(keys.translate(kOwner, near_miss, region.address(), 1, 0).denial ==
+              Denial::unknown_key);
+
+    // Right or wrong, a guess at another PD's key learns nothing of its range, rights or low byte.
+    const Accessor stranger{kOtherPd, 20};
+    CHECK(keys.translate(stranger, region.key, region.address(), 1, 0).denial == Denial::other_pd);
+    CHECK(keys.why_denied(stranger, 0x6500, 0, 999, IBV_ACCESS_REMOTE_WRITE) ==
+          "has key 0x6500, which belongs to another PD");
+    CHECK(keys.why_denied(stranger, 0x6501, region.address(), 1, 0) ==
+          "has key 0x6501, which belongs to another PD");
+}
+
+TEST_CASE("A window narrows a region, and holds it open") {
+    Node node(1);
+    const KeyTable& keys = node.tables.keys;
+    Region& region = node.add_region(100, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    const auto type = GENERATE(IBV_MW_TYPE_1, IBV_MW_TYPE_2);
+    const uint32_t key = node.add_window(KeyKind(type)) | 9;
+    abi::SendWqe::Bind request{region.address(10),      91,  region.key, key,
+                               IBV_ACCESS_REMOTE_WRITE, type};
+    CHECK(!keys.bind(kOwner, request, key));
+    CHECK(keys.why_not_bound(kOwner, request) == "ends 1 bytes past MR 0x6500");
+    request.length = 20;
+    CHECK(!keys.bind({kOtherPd}, request, key));
+    REQUIRE(keys.bind(kOwner, request, key));
+
+    const auto denial = [&](const Accessor& who, uint64_t length, uint32_t right) {
+        return keys.translate(who, key, region.address(10), length, right).denial;
+    };
+    CHECK(denial(kOwner, 20, IBV_ACCESS_REMOTE_WRITE) == Denial::none);
+    CHECK(denial(kOwner, 21, IBV_ACCESS_REMOTE_WRITE) == Denial::out_of_range);
+    CHECK(denial(kOwner, 1, IBV_ACCESS_REMOTE_READ) == Denial::no_right);
+    CHECK(denial(kOwner, 1, 0) == Denial::unknown_key);
+    CHECK(denial({kPd, 21}, 1, IBV_ACCESS_REMOTE_WRITE) ==
+          (type == IBV_MW_TYPE_1 ? Denial::none : Denial::other_qp));
+    CHECK(!region.entry.close());
+
+    request.length = 0;
+    CHECK((type == IBV_MW_TYPE_1 ? keys.bind(kOwner, request, key) : keys.invalidate(kOwner, key)));
+    CHECK(denial(kOwner, 1, IBV_ACCESS_REMOTE_WRITE) == Denial::unknown_key);
+    CHECK(region.entry.close());
+    request.length = 20;
+    CHECK(!keys.bind(kOwner, request, key));
+}
+
+TEST_CASE("Neighbouring copies become one piece of one call, and the last word lands last") {
+    Recorder space;
+    Client client;
+    Frame from(100);
+    Frame to(100);
+    std::iota(from.begin(), from.end(), 1);
+    Dma dma;
+    dma.write(space.at(to.data()), std::span(from).first(50), {&client});
+    dma.write(space.at(&to[50]), std::span(from).last(50), {&client});
+    dma.land_last_word_last();
+    CHECK(space.calls.empty());
+    dma.flush();
+    CHECK(to == from);
+    CHECK(space.calls == std::vector<size_t>{1});
+    CHECK(space.sizes == std::vector<size_t>{50, 46, 4});
+}
+
+TEST_CASE("A fault stops its own client's later copies, and nobody else's") {
+    Recorder space;
+    Client clients[2];
+    const uint8_t one[] = {1};
+    Frame to(6);
+    space.memory.unmap({space.at(&to[2]).address, 1});
+    Dma dma;
+    for (uint32_t i = 0; i < to.size(); ++i) dma.write(space.at(&to[i]), one, {&clients[i % 2], i});
+    dma.flush();
+    CHECK(to == Frame{1, 1, 0, 1, 0, 1});
+    CHECK(clients[0].failures == std::vector<uint32_t>{2});
+    CHECK(clients[1].failures.empty());
+}
+
+TEST_CASE("Atomics from several workers lose no update") {
+    constexpr uint64_t kEach = 20000;
+    LocalMemory space;
+    uint64_t word = 0;
+    const auto work = [&] {
+        Client client;
+        const auto dma = std::make_unique<Dma>();
+        for (uint64_t i = 0; i < kEach; ++i) {
+            Atomic add{.operand = 1};
+            dma->atomic({&space, reinterpret_cast<uint64_t>(&word)}, add, {&client});
+            dma->flush();
+        }
+    };
+    std::thread other(work);
+    work();
+    other.join();
+    CHECK(word == 2 * kEach);
+}
+
+TEST_CASE("Both ways into a process stop at an unmapped page, and at revocation") {
+    const size_t page = ::sysconf(_SC_PAGESIZE);
+    auto* pages = static_cast<uint8_t*>(
+        ::mmap(nullptr, 3 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    REQUIRE(pages != MAP_FAILED);
+    // Another user's process is reached through its descriptor.
+    const uid_t user = ::geteuid() + GENERATE(0, 1);
+    ProcessMemory process({::getpid(), user, 0}, Fd(::open("/proc/self/mem", O_RDWR)),
+                          reinterpret_cast<uint64_t>(pages));
+    Frame data(page / 2, 7);
+    Client clients[3];
+    const auto dma = std::make_unique<Dma>();
+    const auto at = [&](size_t offset) {
+        return Place{&process, reinterpret_cast<uint64_t>(pages + offset)};
+    };
+
+    for (uint32_t i = 0; i < 3; ++i)
+        dma->write(at(page / 4 + i * data.size()), data, {&clients[0], i});
+    dma->write(at(2 * page), data, {&clients[1]});
+    ::munmap(pages + page, page);
+    dma->flush();
+    CHECK(clients[0].failures == std::vector<uint32_t>{1});
+    CHECK(clients[1].failures.empty());
+    CHECK(pages[page / 4] + pages[2 * page] == 14);
+
+    process.revoke();
+    dma->read(at(0), data, {&clients[2]});
+    dma->flush();
+    CHECK(clients[2].failures.size() == 1);
+    ::munmap(pages, page);
+    ::munmap(pages + 2 * page, page);
+}
+
+TEST_CASE("A descriptor from outside /proc is not taken for a process's memory") {
+    CHECK_THROWS_AS(
+        ProcessMemory({::getpid(), ::geteuid() + 1, 0}, Fd(::open("/dev/zero", O_RDONLY)), 0),
+        Error);
+}
+
+}  // namespace uroce::test
