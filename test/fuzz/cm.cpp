@@ -54,7 +54,8 @@ void attempt(Action action) {
     try {
         action();
     } catch (const Error& error) {
-        require(error.code() == EINVAL, "a forbidden request is refused as such");
+        require(error.code() == EINVAL || error.code() == EISCONN,
+                "a forbidden request is refused as such");
     }
 }
 

@@ -310,7 +310,8 @@ bool Network::step(Time limit) {
 
 void Network::run_for(Duration span) {
     const Time end = now + span;
-    while (step(end));
+    while (step(end)) {
+    }
 }
 
 wire::Packet parse_valid(const Frame& frame) {

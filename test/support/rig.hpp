@@ -218,7 +218,10 @@ public:
     // more will happen before that.
     bool step(Time limit = kNever);
     // Runs until nothing more will happen.
-    void run() { while (step()); }
+    void run() {
+        while (step()) {
+        }
+    }
     void run_for(Duration span);
 
     Time now = Time(1s);
