@@ -21,8 +21,28 @@ void tell(QpContext& qp, Blame blame, fmt::format_string<Args...> text, Args&&..
         blame, format("QP {}: {}", qp.setup.number, format(text, std::forward<Args>(args)...)));
 }
 
-bool may_tell_of_drop(QpContext& qp) { return qp.env.drop_explanations.admit(qp.env.now); }
-bool may_tell_of_recovery(QpContext& qp) { return qp.env.recovery_explanations.admit(qp.env.now); }
+// Each cause once a second for a QP, so that the rest of a long message can't bury its first error.
+bool may_repeat(QpContext& qp, size_t cause, bool routine) {
+    Environment& env = qp.env;
+    if (env.now >= qp.explained_until) {
+        qp.explained = 0;
+        qp.explained_until = env.now + std::chrono::seconds(1);
+    }
+    const uint64_t bit = 1ULL << cause;
+    RateLimit& limit = routine ? env.recovery_explanations : env.drop_explanations;
+    if ((qp.explained & bit) || !limit.admit(env.now)) return false;
+    qp.explained |= bit;
+    return true;
+}
+
+bool may_repeat(QpContext& qp, Counter cause, bool routine) {
+    return may_repeat(qp, static_cast<size_t>(cause), routine);
+}
+
+bool may_repeat(QpContext& qp, Verdict cause, bool routine) {
+    static_assert(kCounterNames.size() + static_cast<size_t>(Verdict::receive_unreachable) < 64);
+    return may_repeat(qp, kCounterNames.size() + static_cast<size_t>(cause), routine);
+}
 
 const char* name_of(Kind kind) {
     constexpr std::array kNames{
@@ -175,7 +195,7 @@ string why_refused(const QpContext& qp, Verdict verdict, const wire::Packet& pac
 void dropped(QpContext& qp, Counter reason, const wire::Packet& packet) {
     const bool routine =
         reason == Counter::rx_drop_stale_response || reason == Counter::duplicate_request;
-    if (routine ? may_tell_of_recovery(qp) : may_tell_of_drop(qp))
+    if (may_repeat(qp, reason, routine))
         tell(qp, Blame::elsewhere, "dropped {}: {}", describe(packet),
              why_dropped(qp, reason, packet));
 }
@@ -266,7 +286,7 @@ void nak_received(QpContext& qp, const Request& request, wire::Syndrome nak) {
 }
 
 void resending(QpContext& qp, Counter reason, wire::Psn from) {
-    if (!may_tell_of_recovery(qp)) return;
+    if (!may_repeat(qp, reason, true)) return;
     const char* cause = "did not answer in time";
     if (reason == Counter::packet_seq_err) cause = "missed a frame (sequence NAK)";
     if (reason == Counter::implied_nak_seq_err) cause = "sent a response that was lost";
@@ -289,7 +309,7 @@ void rnr_retries_exceeded(QpContext& qp, const Request& request) {
 }
 
 void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expected) {
-    if (may_tell_of_recovery(qp))
+    if (may_repeat(qp, Counter::out_of_sequence, true))
         tell(qp, Blame::elsewhere, "{} is out of sequence: PSN {} was expected", describe(packet),
              expected.value());
 }
@@ -300,9 +320,8 @@ void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
         verdict == Verdict::receive_unreachable ||
         (verdict == Verdict::receive_too_short && qp.service != wire::Service::ud);
     const bool completes = own_fault || verdict == Verdict::receive_too_short;
-    if (qp.is_reliable() ? verdict == Verdict::no_receive && !may_tell_of_recovery(qp)
-                         : !completes && !may_tell_of_drop(qp))
-        return;
+    const bool is_final = qp.is_reliable() ? verdict != Verdict::no_receive : completes;
+    if (!is_final && !may_repeat(qp, verdict, qp.is_reliable())) return;
     tell(qp, own_fault ? Blame::program : Blame::elsewhere, "{} {}: {}",
          qp.is_reliable() || completes ? "refused" : "dropped", describe(packet),
          why_refused(qp, verdict, packet, message, receiver));

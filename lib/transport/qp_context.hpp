@@ -88,6 +88,9 @@ public:
     QpCounters counters;
     Pacer pacer;
     Time next_cnp;
+    // The recurring causes that have been explained, one bit each, and until when that suffices.
+    uint64_t explained = 0;
+    Time explained_until;
 
 private:
     std::atomic<ibv_qp_state> state_ = IBV_QPS_RESET;

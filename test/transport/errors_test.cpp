@@ -302,7 +302,7 @@ TEST_CASE_METHOD(Connected, "A frame that is not the QP's is dropped, counted an
         network.run();
         CHECK(right.count(reason) == 1000);
         CHECK(b.qp.counters().dropped_pkts == 1000);
-        CHECK(b.explanations.size() == 32);
+        CHECK(b.explanations.size() == 1);
         CHECK(frames.empty());
         check_told(b, Blame::elsewhere, words);
     };
@@ -328,6 +328,16 @@ TEST_CASE_METHOD(Connected, "A frame that is not the QP's is dropped, counted an
         headers.opcode = rc(Operation::acknowledge);
         check_dropped(Counter::rx_drop_stale_response, "no request awaits that PSN");
     }
+}
+
+TEST_CASE_METHOD(Pair, "Drops on many QPs share one budget of explanations") {
+    size_t told = 0;
+    for (int i = 0; i < 50; ++i) {
+        Endpoint& idle = right.add_qp();
+        forge(idle, {.opcode = rc(Operation::send_only)});
+        told += idle.explanations.size();
+    }
+    CHECK(told == 32);
 }
 
 TEST_CASE_METHOD(Connected, "A corrupt send queue index breaks the QP, watched or not") {
