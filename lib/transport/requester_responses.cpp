@@ -31,6 +31,8 @@ void Requester::receive(const wire::Packet& response, const wire::OpcodeInfo& in
     const bool acknowledges_all = info.kind == Kind::acknowledge && headers.psn == unsent_psn_ &&
                                   headers.syndrome == Syndrome::sequence_error;
     if (!in_flight(headers.psn) && !acknowledges_all) {
+        // A late duplicate can make the peer replay a long READ before it gets to our request.
+        if (info.kind == Kind::read_response) retries_left_ = qp_.attributes.retry_cnt;
         qp_.drop(Counter::rx_drop_stale_response, response);
     } else if (info.kind == Kind::acknowledge) {
         on_acknowledge(headers);

@@ -252,6 +252,16 @@ TEST_CASE("Silence gives RETRY_EXC_ERR at the time that the settings imply") {
                            retries + 1));
 }
 
+TEST_CASE("A peer that is busy replaying an old READ is not taken for dead") {
+    Connected pair({.retry_count = 1});
+    CHECK(pair.run({pair.transfer(IBV_WR_RDMA_READ, Pair::kSize)}) == Statuses{IBV_WC_SUCCESS});
+    // The replay takes about ten timeouts, and the ACK of the WRITE waits behind it.
+    pair.b.modify({{.rate_limit = 200}, IBV_QP_RATE_LIMIT});
+    pair.network.inject(pair.frames.front());
+    CHECK(pair.run({pair.transfer(IBV_WR_RDMA_WRITE, 8)}) == Statuses{IBV_WC_SUCCESS});
+    CHECK(pair.left.count(Counter::local_ack_timeout_err) > 2);
+}
+
 TEST_CASE("Timeout 0 waits for ever") {
     Connected pair({.timeout = 0});
     pair.lose = [](const wire::Packet&) { return true; };

@@ -312,7 +312,7 @@ void Simulation::post(Flow& flow) {
 }
 
 void Simulation::check_send(Flow& flow, const abi::Cqe& entry) const {
-    EXPECT(entry.status == IBV_WC_SUCCESS);
+    if (entry.status != IBV_WC_SUCCESS) fail(EINVAL, "{}", flow.sender.explanations.back().text);
     EXPECT(entry.wr_id >= flow.completed && entry.wr_id < flow.posted);
     EXPECT(entry.opcode == flow.operations[entry.wr_id].completion);
     EXPECT(entry.byte_len == flow.operations[entry.wr_id].data.size());
