@@ -16,6 +16,8 @@ transport = declare_dependency(
         'responder.cpp',
         'send_queue.cpp',
         dependencies: transport_needs,
+        # Lets the compiler inline calls within a file, although the code is position-independent.
+        gnu_symbol_visibility: 'hidden',
     ),
     dependencies: transport_needs,
 )
