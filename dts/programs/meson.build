@@ -1,3 +1,7 @@
 executable('verbs-check', 'verbs_check/main.cpp', dependencies: [base, ibverbs, threads])
 executable('verbs-timing', 'verbs_timing.cpp', dependencies: [base, ibverbs])
 executable('mpi-rate', 'mpi_rate.cpp', dependencies: dependency('ompi-c', include_type: 'system'))
+
+rdmacm = dependency('librdmacm')
+executable('cm-check', 'cm_check.cpp', dependencies: [base, ibverbs, rdmacm, threads])
+executable('cm-cycle', 'cm_cycle.cpp', dependencies: [base, ibverbs, rdmacm])
