@@ -8,6 +8,7 @@
 #include <infiniband/verbs.h>
 
 #include <cstdint>
+#include <string_view>
 
 #include "abi/limits.hpp"
 #include "abi/rings.hpp"
@@ -25,6 +26,8 @@ enum class Op : uint32_t {
     follow,
     end_follow,
     report,
+    consult,
+    forget_memory,
     open_device,
     join_context,
     close_context,
@@ -143,6 +146,35 @@ struct Report {
     static constexpr Op kOp = Op::report;
     using Reply = Empty;
     char text[240];
+};
+
+// What a `fail` rule can name.
+inline constexpr std::string_view kFallibleVerbs[] = {
+    "post_send",  "post_recv",  "post_srq_recv", "open_device",  "query_device",
+    "query_port", "alloc_pd",   "reg_mr",        "rereg_mr",     "alloc_mw",
+    "alloc_dm",   "open_xrcd",  "create_cq",     "resize_cq",    "create_comp_channel",
+    "create_srq", "modify_srq", "create_qp",     "open_qp",      "modify_qp",
+    "query_qp",   "create_ah",  "attach_mcast",  "dealloc_pd",   "dereg_mr",
+    "destroy_cq", "destroy_srq", "destroy_qp",   "destroy_ah",
+};
+
+// The first of those, which need no command otherwise.
+enum class Post : uint8_t { send, receive, srq_receive };
+
+// Fails if a rule says that this post is to. See Doorbell::posts_may_fail.
+struct Consult {
+    static constexpr Op kOp = Op::consult;
+    using Reply = Empty;
+    Post post;
+};
+
+// Part of a region has lost the memory that was registered. After the reply nothing touches it.
+struct ForgetMemory {
+    static constexpr Op kOp = Op::forget_memory;
+    using Reply = Empty;
+    Handle region;
+    uint64_t address;
+    uint64_t length;
 };
 
 struct ContextToken {

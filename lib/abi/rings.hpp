@@ -25,7 +25,7 @@ struct Location {
 
 struct RingHeader {
     alignas(kCacheLine) std::atomic<uint32_t> produced;
-    // Unused in a send queue, whose slots come free as their completions are polled.
+    // A program ignores it in a QP's own queues, whose slots come free as it polls completions.
     alignas(kCacheLine) std::atomic<uint32_t> consumed;
     // While set, whoever posts to this work queue must ring the doorbell.
     alignas(kCacheLine) std::atomic<uint32_t> doorbell_wanted;
@@ -72,6 +72,8 @@ private:
 struct Doorbell {
     alignas(kCacheLine) std::atomic<uint64_t> top;
     std::atomic<uint32_t> worker_asleep;
+    // In the first doorbell alone. While set, each post starts with a Consult command.
+    alignas(kCacheLine) std::atomic<uint32_t> posts_may_fail;
     alignas(kCacheLine) std::atomic<uint64_t> middle[64];
     std::atomic<uint64_t> leaves[64 * 64];
 
@@ -160,7 +162,7 @@ enum CqeFlag : uint8_t {
 
 struct alignas(kCacheLine) Cqe {
     uint64_t wr_id;      // with kCqeSend, the send queue index instead
-    uint64_t qp_cookie;  // with kCqeSend
+    uint64_t qp_cookie;  // unless the entry is for a receive from an SRQ
     uint64_t timestamp;  // CLOCK_MONOTONIC, in nanoseconds
     uint32_t byte_len;
     uint32_t immediate;  // or the invalidated key

@@ -21,6 +21,12 @@ private:
     int code_;
 };
 
+// A failure that is no misuse, whatever its code: an injected one, or the answer to a probe.
+class Blameless : public Error {
+public:
+    using Error::Error;
+};
+
 template <class... Args>
 [[noreturn]] void fail(int code, fmt::format_string<Args...> format, Args&&... args) {
     throw Error(code, fmt::format(format, std::forward<Args>(args)...));

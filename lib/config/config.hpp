@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "addressing/settings.hpp"
+#include "fault/rule.hpp"
 
 namespace uroce::config {
 
@@ -30,14 +31,28 @@ struct Device {
     std::vector<addressing::StaticNeighbor> neighbors;
     uint32_t vendor_id = kDefaultVendorId;
     uint32_t part_id = kDefaultPartId;
+    bool accept_bad_icrc = false;
+    bool congestion_control = true;
     bool is_default = false;  // no file describes it, so on the switch it mirrors the host
 
     bool on_switch() const { return port.empty() && interface.empty(); }
     bool operator==(const Device&) const = default;
 };
 
+// Each port of the built-in switch, on the way to its device.
+struct Switch {
+    uint64_t bits_per_second = 0;  // 0 for no limit
+    uint64_t queue_bytes = 1 << 20;
+
+    bool operator==(const Switch&) const = default;
+};
+
 struct Config {
     Idle idle = Idle::sleep;
+    std::string group;  // whose members may use the devices, besides the daemon's own user
+    uint64_t seed = 0;
+    std::vector<fault::Rule> faults;
+    Switch fabric;
     std::vector<Device> devices{Device{.is_default = true}};  // never empty
 
     bool operator==(const Config&) const = default;

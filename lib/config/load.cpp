@@ -15,15 +15,16 @@ constexpr size_t kMaxFileSize = 4 << 20;
 constexpr uint32_t kLowestMtu = 352;  // RoCE's smallest payload, 256 bytes, and its headers
 constexpr uint32_t kHighestMtu = 16128;
 
-const Section kTop{"the top of the file", {"idle", "device"}};
+const Section kTop{"the top of the file", {"idle", "group", "seed", "faults", "switch", "device"}};
+const Section kSwitch{"[switch]", {"rate", "queue"}};
 const Section kDevice{"[[device]]",
                       {"name", "port", "interface", "mac", "mtu", "roce", "vendor_id", "part_id",
-                       "address", "neighbor"}};
+                       "accept_bad_icrc", "congestion_control", "address", "neighbor"}};
 const Section kAddress{"[[device.address]]", {"ip", "vlan", "mac", "gateway"}};
 const Section kNeighbor{"[[device.neighbor]]", {"ip", "mac", "vlan"}};
 
 Table open(const Value& value, const Section& section) {
-    return {value, section, {&kTop, &kDevice, &kAddress, &kNeighbor}};
+    return {value, section, {&kTop, &kSwitch, &kDevice, &kAddress, &kNeighbor}};
 }
 
 // Things of which there can be only one.
@@ -110,6 +111,9 @@ Device read_device(const Value& value, size_t index, Claims& daemon) {
     if (const auto roce = table.find("roce")) device.roce = read_roce(*roce);
     if (const auto id = table.find("vendor_id")) device.vendor_id = id->integer(0, 0xffffff);
     if (const auto id = table.find("part_id")) device.part_id = id->integer(0, 0xffff);
+    if (const auto accept = table.find("accept_bad_icrc")) device.accept_bad_icrc = accept->flag();
+    if (const auto control = table.find("congestion_control"))
+        device.congestion_control = control->flag();
 
     const size_t most_addresses = abi::kMaxGids / device.roce.size() - 1;
     for (const Value& address : table.list("address")) {
@@ -124,11 +128,25 @@ Device read_device(const Value& value, size_t index, Claims& daemon) {
     return device;
 }
 
+Switch read_switch(const Value& value) {
+    const Table table = open(value, kSwitch);
+    Switch fabric;
+    fabric.bits_per_second = table.require("rate", "10 Gb/s").parse(parse_quantity, kRateStep);
+    if (const auto queue = table.find("queue"))
+        fabric.queue_bytes = queue->parse(parse_quantity, kSizeStep);
+    return fabric;
+}
+
 Config read_config(const toml::table& document) {
     const Table table = open({"", document}, kTop);
     Config config;
     if (const auto idle = table.find("idle"))
         config.idle = static_cast<Idle>(idle->choice({"sleep", "poll"}));
+    if (const auto group = table.find("group")) config.group = group->text();
+    if (const auto seed = table.find("seed")) config.seed = seed->integer();
+    for (const Value& rule : table.list("faults"))
+        config.faults.push_back(rule.parse(fault::parse_rule));
+    if (const auto fabric = table.find("switch")) config.fabric = read_switch(*fabric);
 
     std::vector<Device> devices;
     Claims claims;

@@ -1,5 +1,5 @@
 config = declare_dependency(
     link_with: static_library('config', 'load.cpp', 'table.cpp', 'text.cpp',
-        dependencies: [abi, wire, toml]),
-    dependencies: wire,
+        dependencies: [fault, toml]),
+    dependencies: fault,
 )

@@ -55,6 +55,11 @@ std::string_view Value::text() const {
     return node_->as_string()->get();
 }
 
+bool Value::flag() const {
+    if (!node_->is_boolean()) refuse(fmt::format("{} must be true or false, without quotes", key_));
+    return node_->as_boolean()->get();
+}
+
 int64_t Value::integer() const {
     if (!node_->is_integer())
         refuse(fmt::format("{} must be a whole number, without quotes", key_));

@@ -26,6 +26,7 @@ public:
     [[noreturn]] void refuse(std::string_view why) const { config::refuse(node_->source(), why); }
 
     std::string_view text() const;
+    bool flag() const;
     int64_t integer() const;
     uint32_t integer(uint32_t lowest, uint32_t highest) const;
     // The position of the value among `words`, in either letter case.

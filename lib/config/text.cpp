@@ -7,21 +7,15 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <cstdio>
 #include <optional>
+#include <set>
 
 #include "base/error.hpp"
 
 namespace uroce::config {
 namespace {
-
-std::string_view trim(std::string_view text) {
-    while (!text.empty() && std::isspace(static_cast<unsigned char>(text.front())))
-        text.remove_prefix(1);
-    while (!text.empty() && std::isspace(static_cast<unsigned char>(text.back())))
-        text.remove_suffix(1);
-    return text;
-}
 
 std::optional<std::string> pci_address(std::string_view text) {
     const std::string full = (std::ranges::count(text, ':') == 1 ? "0:" : "") + std::string(text);
@@ -36,14 +30,6 @@ std::optional<std::string> pci_address(std::string_view text) {
 std::string_view without_arguments(std::string_view port) { return port.substr(0, port.find(',')); }
 
 }  // namespace
-
-std::string lower_case(std::string_view text) {
-    std::string result(text);
-    for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    return result;
-}
-
-std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
 
 std::string parse_device_name(std::string_view text) {
     text = trim(text);
@@ -133,6 +119,32 @@ wire::VlanId to_vlan(int64_t id) {
         fail(EINVAL, "VLAN id {} is not in 1 to {}; leave it out for untagged frames", id,
              wire::VlanId::kHighest);
     return wire::VlanId(id);
+}
+
+wire::VlanId parse_vlan(std::string_view text) {
+    text = trim(text);
+    int64_t id = 0;
+    if (const auto [end, error] = std::from_chars(text.begin(), text.end(), id);
+        error != std::errc() || end != text.end())
+        fail(EINVAL, "{} is not a VLAN id; use a number from 1 to {}", quote(text),
+             wire::VlanId::kHighest);
+    return to_vlan(id);
+}
+
+uint64_t parse_quantity(std::string_view text, uint64_t step) {
+    const std::string lower = lower_case(trim(text));
+    double number = 0;
+    const char* end = std::from_chars(lower.data(), lower.data() + lower.size(), number).ptr;
+    const std::string_view unit = trim(end);
+    const size_t power = unit.empty() ? 0 : std::string_view("kmgt").find(unit[0]) + 1;
+    const std::set<std::string_view> bits{"", "b", "b/s", "bit", "bit/s", "bps"};
+    const std::set<std::string_view> bytes{"", "b", "ib"};
+    number *= std::pow(step, power);
+    if (!(number >= 1 && number < 1e18) ||
+        !(step == kRateStep ? bits : bytes).contains(unit.substr(power > 0)))
+        fail(EINVAL, "{} is not a {}", quote(text),
+             step == kRateStep ? "rate such as \"10 Gb/s\"" : "size such as \"1 MiB\"");
+    return static_cast<uint64_t>(number);
 }
 
 }  // namespace uroce::config

@@ -6,12 +6,9 @@
 #include <string_view>
 
 #include "addressing/settings.hpp"
+#include "base/text.hpp"
 
 namespace uroce::config {
-
-std::string lower_case(std::string_view text);
-// In quotes, and escaped so that it cannot drive a terminal.
-std::string quote(std::string_view text);
 
 std::string parse_device_name(std::string_view text);
 std::string parse_interface_name(std::string_view text);
@@ -27,5 +24,11 @@ addressing::Address parse_address(std::string_view text);
 wire::Gid parse_gateway(std::string_view text, const addressing::Address& address);
 
 wire::VlanId to_vlan(int64_t id);
+wire::VlanId parse_vlan(std::string_view text);
+
+// Reads "10 Gb/s" as bits a second, or "1 MiB" as bytes.
+inline constexpr uint64_t kRateStep = 1000;
+inline constexpr uint64_t kSizeStep = 1024;
+uint64_t parse_quantity(std::string_view text, uint64_t step);
 
 }  // namespace uroce::config

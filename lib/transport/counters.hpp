@@ -42,6 +42,8 @@ namespace uroce::transport {
     COUNTER(rx_drop_refused)            \
     COUNTER(rx_drop_stale_response)     \
     COUNTER(rx_drop_link_down)          \
+    COUNTER(rx_drop_switch_queue)       \
+    COUNTER(rx_bad_icrc_accepted)       \
     COUNTER(rx_drop_overload)           \
     COUNTER(tx_drop_no_neighbor)        \
     COUNTER(tx_drop_link_down)          \

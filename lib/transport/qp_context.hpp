@@ -67,6 +67,7 @@ public:
     // Returns the entry. If the CQ has overrun there is none, and the QP is broken.
     abi::Cqe* complete(CompletionQueue& queue, abi::Cqe& completion, bool solicited) {
         completion.qpn = setup.number;
+        if (!setup.srq && !setup.xrc_domain) completion.qp_cookie = setup.cookie;
         completion.timestamp = env.now.time_since_epoch().count();
         abi::Cqe* entry = env.completions.add(queue, completion, solicited);
         if (!entry) break_down(Breakdown::cq_overrun);

@@ -1,0 +1,146 @@
+#include "worker/lane.hpp"
+
+#include <bit>
+#include <utility>
+
+#include "worker/mbuf.hpp"
+#include "worker/worker.hpp"
+
+namespace uroce::worker {
+
+using addressing::NextHop;
+using transport::Counter;
+
+Lane::Lane(Nic& nic, Worker& worker)
+    : nic_(nic),
+      worker_(worker),
+      queue_(worker.index < nic.port.queues() ? std::optional(worker.index) : std::nullopt),
+      port_is_internal_(nic.port.is_internal()),
+      engine_(nic.tables, worker.index),
+      impairments_(nic, counters(), [this](const Impairments::Journey& journey) {
+          if (journey.target) return route(journey.frame, *journey.target);
+          journey.past_switch ? enqueue(journey.frame) : arrive(journey.frame);
+      }) {
+    refill();
+}
+
+Lane::~Lane() { free_frames(std::span(buffers_).subspan(spent_)); }
+
+bool Lane::turn(Time now) {
+    if (was_busy_) busy_time_ += now - engine_.environment().now;
+    engine_.set_time(now);
+    if (impairments_.next_release() <= now) impairments_.release_due(now);
+    const bool received = receive();
+    was_busy_ = transmit() || received;
+
+    for (; workers_to_wake_; workers_to_wake_ &= workers_to_wake_ - 1)
+        nic_.lanes[std::countr_zero(workers_to_wake_)]->worker_.wake();
+    if (std::exchange(control_to_wake_, false)) nic_.wake_control();
+    return was_busy_;
+}
+
+void Lane::ring(uint32_t qp_index) {
+    transport::Qp* qp = nic_.tables.qps.at_index(qp_index);
+    if (qp && qp->worker == worker_.index) engine_.ring(*qp);
+}
+
+bool Lane::has_work() {
+    return engine_.has_ready() || engine_.frames().size() > 0 ||
+           arrived_.size() > 0 || leaving_.size() > 0 || !inbox_.empty() || !outbox_.empty();
+}
+
+void Lane::set_members(const wire::Gid& group, GroupMembers members) {
+    if (members) {
+        groups_[group] = std::move(members);
+    } else {
+        groups_.erase(group);
+    }
+}
+
+void Lane::send(wire::Bytes frame, uint64_t target) {
+    engine_.set_time(Clock::now());
+    if (rte_mbuf* copy = nic_.pool.copy(frame)) return emit(copy, target);
+    ++counters()[Counter::tx_drop_overload];
+}
+
+bool Lane::transmit() {
+    refill();
+    // Acknowledgements go regardless, so that a backlog can always drain.
+    engine_.transmit(arrived_.size() + leaving_.size() < kBurst ? kBurst : 0);
+    transport::FrameBatch& batch = engine_.frames();
+    const size_t count = batch.size();
+    for (size_t i = 0; i < count; ++i) {
+        const transport::FrameBatch::Frame& drafted = batch.frames()[i];
+        rte_mbuf* frame = buffers_[i];
+        frame->pkt_len = frame->data_len = drafted.draft.frame.size();
+        is_from_outside(frame) = false;
+        if (drafted.withdrawn) {
+            free_frame(frame);
+        } else {
+            emit(frame, drafted.target);
+        }
+    }
+    if (count > 0) {
+        batch.clear();
+        spent_ = count;
+        refill();
+        if (nic_.capture.is_on()) nic_.capture.flush();
+    }
+
+    const size_t backlog = leaving_.size();
+    write_port();
+    return count > 0 || leaving_.size() != backlog;
+}
+
+// While the pool is empty the engine has nowhere to build, and waits.
+void Lane::refill() {
+    if (spent_ == 0) return;
+    transport::FrameBatch& batch = engine_.frames();
+    if (!nic_.pool.allocate({buffers_.data(), spent_})) return batch.set_limit(0);
+    for (size_t i = 0; i < spent_; ++i) batch.lend(i, bytes_of(buffers_[i]).data());
+    batch.set_limit(buffers_.size());
+    spent_ = 0;
+}
+
+void Lane::emit(rte_mbuf* frame, uint64_t target) {
+    if (!nic_.plugged_in.load(std::memory_order_relaxed))
+        return discard(Counter::tx_drop_link_down, frame);
+    if (target == 0) return discard(Counter::tx_drop_no_neighbor, frame);
+    ++counters()[Counter::sent_pkts];
+    counters()[Counter::sent_bytes] += frame->data_len;
+
+    if (nic_.faults.watches_frames())
+        return impairments_.apply_rules({frame, target}, fault::Passage::leaving,
+                                        engine_.environment().now);
+    if (nic_.capture.is_on())
+        nic_.capture.record(nic_.index, Capture::Direction::outbound, bytes_of(frame), "");
+    route(frame, target);
+}
+
+void Lane::route(rte_mbuf* frame, uint64_t target) {
+    if (!(target & NextHop::kPort)) return arrive(frame);
+    if (target & NextHop::kLoopback)
+        if (rte_mbuf* copy = nic_.pool.copy(bytes_of(frame))) arrive(copy);
+    if (!leaving_.push(frame)) discard(Counter::tx_drop_overload, frame);
+}
+
+void Lane::write_port() {
+    if (!queue_) {
+        const unsigned sender = worker_.index % nic_.port.queues();
+        while (leaving_.size() > 0 && hand_over(sender, &Lane::outbox_, leaving_.front()[0]))
+            leaving_.pop(1);
+        return;
+    }
+    if (nic_.lanes.size() > 1 && leaving_.size() < kBurst) {
+        std::array<rte_mbuf*, kBurst> frames;
+        for (rte_mbuf* frame : std::span(frames).first(outbox_.pop(frames))) leaving_.push(frame);
+    }
+    if (leaving_.size() > 0) leaving_.pop(nic_.port.transmit(*queue_, leaving_.front()));
+}
+
+void Lane::discard(Counter reason, rte_mbuf* frame) {
+    drop(reason, frame);
+    free_frame(frame);
+}
+
+}  // namespace uroce::worker

@@ -1,0 +1,53 @@
+// What the workers and the control plane share of one device.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "addressing/receive_filter.hpp"
+#include "fault/injector.hpp"
+#include "transport/environment.hpp"
+#include "wire/bottleneck.hpp"
+#include "worker/capture.hpp"
+#include "worker/frames.hpp"
+#include "worker/port.hpp"
+
+namespace uroce::worker {
+
+class Lane;
+
+using GroupMembers = std::shared_ptr<const std::vector<transport::Qp*>>;
+
+struct Nic {
+    const std::string name;
+    const unsigned index;
+    Port& port;
+    const FramePool& pool;
+    fault::Injector& faults;
+    Capture& capture;
+    const bool accepts_bad_icrc;
+
+    // Any worker may call these.
+    std::function<void()> wake_control;
+    std::function<void(std::string)> explain_drop;
+    std::function<void(const fault::Hit&)> apply_fault;
+
+    transport::DeviceTables tables;
+    std::vector<Lane*> lanes;  // by worker
+    std::atomic<bool> plugged_in = true;
+
+    // For the control plane. A flood of the second kind cannot crowd out the first.
+    FrameRing management_datagrams{1024};
+    FrameRing other_frames{256};
+
+    // The built-in switch's port to this device, if it has a rate.
+    std::optional<wire::Bottleneck> bottleneck;
+    std::mutex bottleneck_lock;
+};
+
+}  // namespace uroce::worker

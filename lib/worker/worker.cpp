@@ -1,0 +1,171 @@
+#include "worker/worker.hpp"
+
+#include <poll.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "base/error.hpp"
+#include "worker/lane.hpp"
+
+namespace uroce::worker {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Waking costs about ten microseconds, so a gap shorter than this is worth waiting out.
+constexpr Duration kYieldingTime = 300us;
+// For ports with no descriptor to sleep on.
+constexpr Duration kLongestBackOff = 1ms;
+
+}  // namespace
+
+Worker::Worker(unsigned index, bool never_yields)
+    : index(index),
+      never_yields_(never_yields),
+      events_(check(::epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
+      wake_event_(check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {
+    watch(wake_event_.get());
+}
+
+// Edge-triggered, so nothing is ever read, and no program can make a read block.
+void Worker::watch(int descriptor) const {
+    epoll_event event{.events = EPOLLIN | EPOLLET};
+    check(::epoll_ctl(events_.get(), EPOLL_CTL_ADD, descriptor, &event), "watch a descriptor");
+}
+
+void Worker::add_lane(Lane& lane) {
+    lanes_.push_back(&lane);
+    if (!lane.queue() || lane.port().is_internal()) return;
+    const int descriptor = lane.port().wake_descriptor(*lane.queue());
+    must_poll_a_port_ |= descriptor < 0;
+    if (descriptor >= 0) watch(descriptor);
+}
+
+void Worker::add_doorbell(abi::Doorbell& doorbell, Lane& lane, int wake_descriptor) {
+    watch(wake_descriptor);
+    bells_.push_back({&doorbell, &lane});
+    doorbell.worker_asleep = 1;
+}
+
+void Worker::remove_doorbell(abi::Doorbell& doorbell, int wake_descriptor) {
+    ::epoll_ctl(events_.get(), EPOLL_CTL_DEL, wake_descriptor, nullptr);
+    std::erase_if(bells_, [&](const Bell& bell) { return bell.doorbell == &doorbell; });
+}
+
+void Worker::run() {
+    ::prctl(PR_SET_TIMERSLACK, 1000);
+    const std::scoped_lock lock(awake_);
+    while (!stopping_.load(std::memory_order_relaxed)) {
+        const Time now = Clock::now();
+        if (turn(now)) {
+            last_work_ = now;
+        } else if (never_yields_) {
+            continue;
+        } else if (now - last_work_ < kYieldingTime) {
+            std::this_thread::yield();
+        } else {
+            sleep(now - last_work_);
+        }
+    }
+}
+
+void Worker::stop() {
+    stopping_ = true;
+    wake();
+}
+
+void Worker::wake() {
+    if (asleep_.exchange(false)) ::eventfd_write(wake_event_.get(), 1);
+}
+
+bool Worker::turn(Time now) {
+    if (request_.load(std::memory_order_acquire)) {
+        serve_call();
+        // The control plane may be waiting for this very core.
+        if (!never_yields_) std::this_thread::yield();
+    }
+    for (const auto [doorbell, lane] : bells_)
+        doorbell->collect([lane = lane](uint32_t qp_index) { lane->ring(qp_index); });
+    bool worked = false;
+    for (Lane* lane : lanes_) worked |= lane->turn(now);
+    return worked;
+}
+
+void Worker::serve_call() {
+    try {
+        (*request_.load())();
+    } catch (...) {
+        failure_ = std::current_exception();
+    }
+    request_.store(nullptr, std::memory_order_release);
+}
+
+void Worker::call(const std::function<void()>& function) {
+    request_.store(&function);
+    for (unsigned tries = 0; request_.load(std::memory_order_acquire); ++tries) {
+        // A sleeping worker need not wake for this.
+        if (const std::unique_lock lock(awake_, std::try_to_lock); lock) {
+            if (!request_.load()) break;
+            serve_call();
+            if (has_work() || next_deadline() < sleeps_until_) wake();
+        } else if (tries < 1000) {
+            std::this_thread::yield();
+        } else {
+            std::this_thread::sleep_for(50us);
+        }
+    }
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+bool Worker::has_work() const {
+    return std::ranges::any_of(lanes_, &Lane::has_work);
+}
+
+Time Worker::next_deadline() const {
+    Time deadline = kNever;
+    for (const Lane* lane : lanes_) deadline = std::min(deadline, lane->next_deadline());
+    return deadline;
+}
+
+void Worker::sleep(Duration idle) {
+    std::array<epoll_event, 64> stale;
+    while (::epoll_wait(events_.get(), stale.data(), stale.size(), 0) == int{stale.size()}) {}
+    for (Lane* lane : lanes_) lane->engine().stop_watching();
+    set_asleep(true);
+
+    // Whatever came before the others could know that we sleep shows up in this turn.
+    const Time now = Clock::now();
+    if (turn(now) || stopping_) {
+        set_asleep(false);
+        last_work_ = now;
+        return;
+    }
+    for (Lane* lane : lanes_) lane->engine().stop_watching();
+    sleeps_until_ = next_deadline();
+    // Work that waits for a full queue or an empty pool is polled, as such a port is.
+    if (must_poll_a_port_ || has_work())
+        sleeps_until_ = std::min(sleeps_until_, now + std::min(idle / 4, kLongestBackOff));
+    const auto nanoseconds = std::max(sleeps_until_ - now, Duration()).count();
+    const timespec timeout{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+    pollfd events{events_.get(), POLLIN};
+
+    awake_.unlock();
+    ::ppoll(&events, 1, &timeout, nullptr);
+    awake_.lock();
+    set_asleep(false);
+}
+
+void Worker::set_asleep(bool asleep) {
+    asleep_ = asleep;
+    for (const Bell& bell : bells_) bell.doorbell->worker_asleep = asleep;
+    for (Lane* lane : lanes_)
+        if (const auto queue = lane->queue())
+            asleep ? lane->port().before_sleep(*queue) : lane->port().after_sleep(*queue);
+}
+
+}  // namespace uroce::worker
