@@ -8,12 +8,12 @@
 
 namespace uroce::preload {
 
-std::string sysfs_view() {
+std::string sysfs_view(bool with_fresh_counters) {
     const int saved_errno = errno;
     std::string view;
     try {
         const Fd daemon = abi::connect_to(abi::socket_path_from_environment());
-        const auto reply = abi::call(daemon.get(), abi::ListDevices{});
+        const auto reply = abi::call(daemon.get(), abi::ListDevices{with_fresh_counters});
         view.assign(reply.sysfs_root, ::strnlen(reply.sysfs_root, sizeof reply.sysfs_root));
         const char* device = std::getenv(abi::kDeviceVariable);
         if (!view.empty() && device && *device) view.append("/only/").append(device);

@@ -28,7 +28,7 @@ Redirected::Redirected(const char* path) : original_(path) {
     const std::string_view place = relative_place(path ? path : "");
     if (place.empty()) return;
     try {
-        replacement_ = sysfs_view();
+        replacement_ = sysfs_view(place.find("counters") != place.npos);
         if (!replacement_.empty()) replacement_ += place;
     } catch (const std::bad_alloc&) {
         replacement_.clear();

@@ -62,6 +62,7 @@ struct Empty {};
 
 struct ListDevices {
     static constexpr Op kOp = Op::list_devices;
+    uint8_t refresh_counters;  // those under sysfs_root
     struct Device {
         Name name;
         __be64 guid;
@@ -145,7 +146,8 @@ struct EndFollow {
 struct Report {
     static constexpr Op kOp = Op::report;
     using Reply = Empty;
-    char text[240];
+    uint8_t misuse;
+    char text[255];
 };
 
 // What a `fail` rule can name.
@@ -160,6 +162,7 @@ inline constexpr std::string_view kFallibleVerbs[] = {
 
 // The first of those, which need no command otherwise.
 enum class Post : uint8_t { send, receive, srq_receive };
+inline constexpr size_t kPostCount = 3;
 
 // Fails if a rule says that this post is to. See Doorbell::posts_may_fail.
 struct Consult {

@@ -8,6 +8,7 @@ namespace uroce::abi {
 inline constexpr uint32_t kMaxDevices = 16;
 inline constexpr uint32_t kMaxWorkers = 16;
 inline constexpr uint32_t kMaxGids = 256;
+inline constexpr uint32_t kMaxChunks = 16;  // of an arena, each as large as all before it
 
 inline constexpr uint32_t kMaxQps = 1U << 18;
 inline constexpr uint32_t kMaxSrqs = 1U << 18;

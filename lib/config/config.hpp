@@ -34,6 +34,7 @@ struct Device {
     bool accept_bad_icrc = false;
     bool congestion_control = true;
     bool is_default = false;  // no file describes it, so on the switch it mirrors the host
+    std::string place;        // "FILE:LINE: ", for errors that show only when the port is opened
 
     bool on_switch() const { return port.empty() && interface.empty(); }
     bool operator==(const Device&) const = default;

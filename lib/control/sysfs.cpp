@@ -98,6 +98,17 @@ void describe_port(const Folder& port, const ibv_port_attr& attributes) {
     port.set("pkeys/0", "0xffff");
 }
 
+void describe_counters(const Folder& port, const SysfsDevice& device) {
+    for (const auto& [name, value] : device.counters) {
+        port.set(fmt::format("hw_counters/{}", name), value);
+        // InfiniBand's own counters, which count data in words of four bytes.
+        if (name == "sent_pkts") port.set("counters/port_xmit_packets", value);
+        if (name == "rcvd_pkts") port.set("counters/port_rcv_packets", value);
+        if (name == "sent_bytes") port.set("counters/port_xmit_data", value / 4);
+        if (name == "rcvd_bytes") port.set("counters/port_rcv_data", value / 4);
+    }
+}
+
 // A device in software is near every CPU.
 std::string mask_of_all_cpus() {
     const long cpus = ::sysconf(_SC_NPROCESSORS_CONF);
@@ -122,6 +133,7 @@ void describe_device(const Folder& folder, const SysfsDevice& device) {
     if (!interface.empty()) folder.set("device/net/" + interface + "/dev_port", 0);
     describe_port(folder / "ports/1", device.port);
     describe_gids(folder / "ports/1", device, interface);
+    describe_counters(folder / "ports/1", device);
 }
 
 void describe_nodes(const Folder& view, const SysfsDevice& device) {

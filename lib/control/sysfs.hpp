@@ -8,6 +8,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "abi/commands.hpp"
 #include "base/fd.hpp"
@@ -23,6 +24,7 @@ struct SysfsDevice {
     ibv_port_attr port{};
     abi::QueryGids::Reply gids{};  // each one's netdev is named after its ndev_ifindex
     std::string interface;         // if empty, that of the first GID that has one
+    std::vector<std::pair<std::string_view, uint64_t>> counters;
 };
 
 class Sysfs {

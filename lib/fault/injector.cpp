@@ -8,15 +8,6 @@
 namespace uroce::fault {
 namespace {
 
-using namespace std::chrono_literals;
-
-// For these, `time` is how long the effect lasts. For the rest, how long the rule does.
-std::optional<Duration> default_time(Action action) {
-    if (action == Action::delay || action == Action::reorder) return 1ms;
-    if (action == Action::flap) return 100ms;
-    return std::nullopt;
-}
-
 bool matches(const Rule& rule, const wire::Packet& packet, const Connection* connection,
              bool leaving) {
     const wire::Headers& headers = packet.headers;
@@ -43,7 +34,7 @@ bool Injector::Active::is_due() {
     const bool chosen = rule.rate == 1 || static_cast<double>(random() >> 11) * 0x1p-53 < rule.rate;
     // With nth alone, that one. With a count, rate or time as well, those from the nth on.
     const bool open_ended =
-        !rule.nth || rule.rate < 1 || (rule.time && !default_time(rule.action));
+        !rule.nth || rule.rate < 1 || rule.has_lifetime();
     return ++matches >= rule.nth.value_or(1) && chosen &&
            hits < rule.count.value_or(open_ended ? UINT64_MAX : 1);
 }
@@ -116,11 +107,10 @@ std::optional<Hit> Injector::judge(const wire::Packet& packet, std::string_view 
             !matches(rule, packet, connection, leaving) || !active.is_due() || hit)
             continue;
 
-        const std::optional<Duration> effect = default_time(rule.action);
-        if (active.hits++ == 0 && rule.time && !effect) active.end = now + *rule.time;
+        if (active.hits++ == 0 && rule.has_lifetime()) active.end = now + *rule.time;
         uint32_t own_qp = value(leaving ? packet.headers.source_qp : packet.headers.destination_qp);
         if (connection) own_qp = connection->qpn;
-        hit = {rule.action, rule.time.value_or(effect.value_or(Duration())),
+        hit = {rule.action, rule.effect_time(),
                rule.qpn.value_or(own_qp), active.random(), rule.text};
     }
     return hit;

@@ -52,6 +52,15 @@ struct Rule {
     // A qp-error or flap that names no frame happens when the rule is added.
     bool is_immediate() const;
     bool concerns_frames() const { return action < Action::fail && !is_immediate(); }
+    // For delay, reorder and flap, how long the effect lasts.
+    Duration effect_time() const {
+        return time.value_or(std::chrono::milliseconds(action == Action::flap ? 100 : 1));
+    }
+    // For the others, `time` is how long the rule lasts from its first hit.
+    bool has_lifetime() const {
+        return time && action != Action::delay && action != Action::reorder &&
+               action != Action::flap;
+    }
     bool operator==(const Rule&) const = default;
 };
 

@@ -1,6 +1,7 @@
 #include "worker/worker.hpp"
 
 #include <poll.h>
+#include <rte_cycles.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
@@ -23,6 +24,10 @@ constexpr Duration kYieldingTime = 300us;
 constexpr Duration kLongestBackOff = 1ms;
 
 }  // namespace
+
+uint64_t cycles_in(Duration time) {
+    return static_cast<uint64_t>(std::chrono::duration<double>(time).count() * rte_get_tsc_hz());
+}
 
 Worker::Worker(unsigned index, bool never_yields)
     : index(index),

@@ -15,6 +15,8 @@ namespace uroce::worker {
 
 class Lane;
 
+uint64_t cycles_in(Duration time);
+
 class Worker {
 public:
     Worker(unsigned index, bool never_yields);

@@ -1,0 +1,72 @@
+#include "attachments.hpp"
+
+#include "base/error.hpp"
+#include "net/ethdev.hpp"
+#include "net/host.hpp"
+#include "net/interface.hpp"
+#include "net/netlink.hpp"
+#include "net/switch.hpp"
+
+namespace uroce::app {
+namespace {
+
+using addressing::Settings;
+
+control::Attachment to_switch(const config::Device& device, uint8_t index, net::Switch& fabric) {
+    const Settings bare{.mac = {{0x02, 0x75, 0x72, 0, 0, static_cast<uint8_t>(index + 1)}},
+                        .mtu = device.mtu.value_or(Settings().mtu)};
+    if (!device.is_default) return {fabric.attach(), "switch", [bare] { return bare; }};
+
+    const auto changes = std::make_shared<Fd>(net::watch_netlink());
+    const auto mirror_host = [bare, changes] {
+        net::drain_netlink(*changes);
+        Settings settings = bare;
+        settings.addresses = net::host_addresses();
+        return settings;
+    };
+    return {fabric.attach(), "switch", mirror_host, changes->get()};
+}
+
+control::Attachment to_interface(const config::Device& device, rte_mempool* pool, unsigned workers) {
+    const auto interface = std::make_shared<net::Interface>(device.interface);
+    return {interface->open_port(pool, workers), "interface " + device.interface,
+            [interface] { return interface->settings(); }, interface->descriptor()};
+}
+
+control::Attachment to_ethdev(const config::Device& device, rte_mempool* pool, unsigned workers) {
+    net::OpenedEthdev opened =
+        net::open_ethdev(device.port, pool, workers, device.mtu.value_or(Settings().mtu));
+    return {std::move(opened.port), device.port.substr(0, device.port.find(',')),
+            [settings = Settings{.mac = opened.mac, .mtu = opened.mtu}] { return settings; }};
+}
+
+}  // namespace
+
+unsigned frames_needed(const config::Config& config, unsigned workers) {
+    constexpr unsigned kShared = 2048;  // held by fault rules, or waiting for the control plane
+    constexpr unsigned kPerWorker = 512;
+    constexpr unsigned kPerLane = 512;
+    constexpr unsigned kPerDpdkPort = 4096;
+    unsigned frames = kShared + kPerWorker * workers;
+    for (const config::Device& device : config.devices)
+        frames += kPerLane * workers + (device.port.empty() ? 0 : kPerDpdkPort);
+    return frames;
+}
+
+std::vector<control::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
+                                            unsigned workers) {
+    net::Switch fabric(pool, workers);
+    std::vector<control::Attachment> attachments;
+    for (const config::Device& device : config.devices) {
+        try {
+            attachments.push_back(device.on_switch() ? to_switch(device, attachments.size(), fabric)
+                                  : device.port.empty() ? to_interface(device, pool, workers)
+                                                        : to_ethdev(device, pool, workers));
+        } catch (const Error& error) {
+            fail(error.code(), "{}{}: {}", device.place, device.name, error.what());
+        }
+    }
+    return attachments;
+}
+
+}  // namespace uroce::app

@@ -1,0 +1,159 @@
+#include <fcntl.h>
+#include <grp.h>
+#include <rte_eal.h>
+#include <rte_errno.h>
+#include <rte_launch.h>
+#include <rte_lcore.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/stat.h>
+
+#include <csignal>
+#include <thread>
+
+#include "abi/socket.hpp"
+#include "attachments.hpp"
+#include "base/text.hpp"
+#include "control/server.hpp"
+#include "options.hpp"
+#include "telemetry.hpp"
+
+namespace uroce::app {
+namespace {
+
+constexpr int kSocketTaken = 3;  // the exit status by which `uroce run` knows that it lost a race
+
+class Eal {
+public:
+    explicit Eal(std::vector<char*> arguments) : arguments_(std::move(arguments)) {
+        arguments_.push_back(nullptr);
+        if (rte_eal_init(static_cast<int>(arguments_.size() - 1), arguments_.data()) < 0)
+            fail(EINVAL,
+                 "DPDK did not start: {}; without huge pages or root, give it "
+                 "--no-huge -m 256 --no-pci --no-shconf",
+                 rte_strerror(rte_errno));
+    }
+    Eal(const Eal&) = delete;
+    ~Eal() { rte_eal_cleanup(); }
+
+private:
+    std::vector<char*> arguments_;
+};
+
+// Removes the socket's file in the end, unless a later daemon has replaced it.
+class SocketFile {
+public:
+    SocketFile(std::string path, std::optional<gid_t> group) : path_(std::move(path)) {
+        if (path_[0] == '@') return;
+        held_ = Fd(check(::open(path_.c_str(), O_PATH | O_CLOEXEC), "open " + path_));
+        if (!group) return;
+        check(::chown(path_.c_str(), -1, *group), "give the group " + path_);
+        check(::chmod(path_.c_str(), 0660), "give the group " + path_);
+    }
+    SocketFile(const SocketFile&) = delete;
+    ~SocketFile() {
+        struct stat status{};
+        if (held_ && ::fstat(held_.get(), &status) == 0 && status.st_nlink > 0)
+            ::unlink(path_.c_str());
+    }
+
+private:
+    std::string path_;
+    Fd held_;
+};
+
+std::optional<gid_t> find_group(const std::string& name) {
+    if (name.empty()) return std::nullopt;
+    const group* entry = ::getgrnam(name.c_str());
+    if (!entry) fail(ENOENT, "there is no group {}; create it, or change `group`", quote(name));
+    return entry->gr_gid;
+}
+
+// Before any thread starts, so that all of them inherit the mask.
+Fd catch_signals() {
+    std::signal(SIGPIPE, SIG_IGN);
+    std::signal(SIGXFSZ, SIG_IGN);
+    sigset_t signals;
+    ::sigemptyset(&signals);
+    for (const int signal : {SIGINT, SIGTERM, SIGHUP}) ::sigaddset(&signals, signal);
+    ::sigprocmask(SIG_BLOCK, &signals, nullptr);
+    return Fd(check(::signalfd(-1, &signals, SFD_CLOEXEC), "catch signals"));
+}
+
+void allow_all_descriptors() {
+    rlimit limit{};
+    ::getrlimit(RLIMIT_NOFILE, &limit);
+    limit.rlim_cur = limit.rlim_max;
+    ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+Fd open_capture(const std::string& path) {
+    if (path.empty()) return {};
+    Fd file(check(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666),
+                  "write " + path));
+    ::fcntl(file.get(), F_SETFL, O_NONBLOCK);
+    return file;
+}
+
+int run_worker(void* workers) {
+    static_cast<std::deque<worker::Worker>*>(workers)->at(rte_lcore_index(-1)).run();
+    return 0;
+}
+
+void serve(Options options) {
+    const config::Config& config = options.config;
+    const std::optional<gid_t> group = find_group(config.group);
+    const Fd signals = catch_signals();
+    allow_all_descriptors();
+    Fd listener = abi::listen_on(options.socket);
+    const SocketFile socket_file(options.socket, group);
+    Fd capture = open_capture(options.pcap);
+
+    // EAL pins this thread, and the control plane should not have to share that one core.
+    cpu_set_t all_cpus;
+    check(::sched_getaffinity(0, sizeof all_cpus, &all_cpus), "find the usable CPUs");
+    const Eal eal(options.eal);
+    const unsigned count = rte_lcore_count();
+    if (count > abi::kMaxWorkers)
+        fail(EINVAL, "EAL has {} lcores; choose at most {} with -l", count, abi::kMaxWorkers);
+
+    const worker::FramePool pool(frames_needed(config, count));
+    std::deque<worker::Worker> workers;
+    while (workers.size() < count)
+        workers.emplace_back(workers.size(), config.idle == config::Idle::poll);
+    control::Services services{pool, workers};
+    std::optional<Duration> linger;
+    if (options.linger) linger = std::chrono::seconds(*options.linger);
+    control::Server server(services, config, attach_all(config, pool.get(), count),
+                           {std::move(listener), group, linger, std::move(capture)});
+    const Telemetry telemetry(server);
+    const control::EventLoop::Watch stop(services.loop, signals.get(),
+                                         [&] { services.loop.stop(); });
+
+    if (const Fd ready(options.ready_fd); ready) check(::write(ready.get(), "", 1), "say ready");
+    const std::jthread control_plane([&] {
+        ::sched_setaffinity(0, sizeof all_cpus, &all_cpus);
+        ::pthread_setname_np(::pthread_self(), "uroce-control");
+        server.run();
+        for (worker::Worker& worker : workers) worker.stop();
+    });
+    rte_eal_mp_remote_launch(run_worker, &workers, CALL_MAIN);
+    rte_eal_mp_wait_lcore();
+    // This also shows ThreadSanitizer, which cannot see EAL's ordering, that they have finished.
+    services.await_workers();
+}
+
+}  // namespace
+}  // namespace uroce::app
+
+int main(int argc, char** argv) {
+    using namespace uroce;
+    try {
+        app::serve(app::parse_options(argc, argv));
+        return EXIT_SUCCESS;
+    } catch (const std::exception& error) {
+        std::fprintf(stderr, "dpdk-uroce: %s\n", error.what());
+        const auto* ours = dynamic_cast<const Error*>(&error);
+        return ours && ours->code() == EADDRINUSE ? app::kSocketTaken : EXIT_FAILURE;
+    }
+}

@@ -1,0 +1,61 @@
+#include "options.hpp"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+
+#include "abi/socket.hpp"
+#include "base/error.hpp"
+#include "config/text.hpp"
+
+namespace uroce::app {
+
+Options parse_options(int argc, char** argv) {
+    constexpr int kUsageError = 2;
+    Options options{.socket = abi::default_socket_path()};
+    std::string file, interface;
+    std::vector<std::string> faults;
+    std::optional<uint64_t> seed;
+
+    CLI::App app("The uroce daemon: a RoCE NIC as a DPDK application. Each lcore is a worker.",
+                 "dpdk-uroce [EAL arguments] --");
+    app.footer("Example:\n  dpdk-uroce -l 1 --no-huge -m 256 --no-pci -- --socket /tmp/uroce.sock");
+    app.set_version_flag("--version", "dpdk-uroce " UROCE_VERSION);
+    app.add_option("--config", file, "The devices, as TOML")->type_name("FILE");
+    app.add_option("--socket", options.socket, "Where to serve (default: this user's default)")
+        ->type_name("PATH");
+    app.add_option("--interface", interface, "Put the first device on this kernel interface")
+        ->type_name("IFACE");
+    app.add_option("--pcap", options.pcap, "Record every frame as pcapng")->type_name("FILE");
+    app.add_option("--fault", faults, "Add a fault rule")->type_name("RULE")->allow_extra_args(false);
+    app.add_option("--seed", seed, "The seed of the fault rules")->type_name("N");
+    app.add_option("--linger", options.linger, "Exit this long after the last client")
+        ->type_name("SECONDS");
+    app.add_option("--ready-fd", options.ready_fd, "Write a byte there once serving")
+        ->type_name("FD");
+
+    char** const end = argv + argc;
+    char** dashes = std::find(argv, end, std::string_view("--"));
+    // Without "--", these are ours rather than EAL's.
+    for (const std::string_view own : {"--help", "-h", "--version", "--config", "--socket"})
+        if (argc > 1 && argv[1] == own) dashes = argv;
+    options.eal.assign(argv, std::max(dashes, argv + 1));
+    try {
+        if (dashes != end) app.parse(static_cast<int>(end - dashes), dashes);
+    } catch (const CLI::ParseError& error) {
+        std::exit(app.exit(error) ? kUsageError : EXIT_SUCCESS);
+    }
+
+    config::Config& config = options.config;
+    if (!file.empty()) config = config::load(file);
+    if (!interface.empty()) {
+        if (!config.devices[0].on_switch())
+            fail(EINVAL, "--interface: {} already gives {} a port or an interface", file,
+                 config.devices[0].name);
+        config.devices[0].interface = config::parse_interface_name(interface);
+    }
+    for (const std::string& rule : faults) config.faults.push_back(fault::parse_rule(rule));
+    config.seed = seed.value_or(config.seed);
+    return options;
+}
+
+}  // namespace uroce::app

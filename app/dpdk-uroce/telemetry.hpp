@@ -1,0 +1,15 @@
+#pragma once
+
+#include "control/server.hpp"
+
+namespace uroce::app {
+
+// Answers /uroce/list and /uroce/counters on DPDK's telemetry socket, while it exists.
+class Telemetry {
+public:
+    explicit Telemetry(control::Server& server);
+    Telemetry(const Telemetry&) = delete;
+    ~Telemetry();
+};
+
+}  // namespace uroce::app

@@ -1,0 +1,125 @@
+#include "control/context.hpp"
+
+#include <sys/eventfd.h>
+#include <sys/random.h>
+
+#include <algorithm>
+
+namespace uroce::control {
+namespace {
+
+abi::ContextToken random_token() {
+    abi::ContextToken token{};
+    check(::getrandom(&token, sizeof token, 0), "choose a context's token");
+    return token;
+}
+
+}  // namespace
+
+Context::Context(Device& device, const Owner& owner)
+    : device(device),
+      owner(owner),
+      token(random_token()),
+      async_events(device.services.loop),
+      doorbells_(arena, device.services.workers.size() * sizeof(abi::Doorbell)),
+      next_worker_(std::ranges::min_element(device.qps_on_worker) - device.qps_on_worker.begin()) {
+    try {
+        for (worker::Worker& worker : device.services.workers) {
+            const Fd& event = wake_events_.emplace_back(
+                check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd"));
+            worker.call([&] {
+                worker.add_doorbell(doorbell(worker.index), device.lane(worker.index), event.get());
+            });
+        }
+    } catch (...) {
+        remove_doorbells();
+        throw;
+    }
+    update_post_faults();
+    device.contexts.insert(this);
+}
+
+Context::~Context() {
+    device.contexts.erase(this);
+    remove_doorbells();
+    report_leftovers();
+    abi::Destroy::Reply unused{};
+    for (auto& objects : objects_) {
+        for (const auto& [handle, object] : objects) object->retire(unused);
+        objects.clear();
+    }
+}
+
+void Context::remove_doorbells() {
+    for (unsigned index = 0; index < wake_events_.size(); ++index) {
+        worker::Worker& worker = device.services.workers[index];
+        worker.call([&] { worker.remove_doorbell(doorbell(index), wake_events_[index].get()); });
+    }
+}
+
+void Context::report_leftovers() const {
+    std::string list;
+    for (size_t kind = 0; kind < kKinds.size(); ++kind)
+        if (const size_t count = objects_[kind].size())
+            list += fmt::format("{}{} {}{}", list.empty() ? "" : ", ", count, kKinds[kind].name,
+                                count > 1 ? "s" : "");
+    if (!list.empty())
+        device.services.explanations.add(
+            owner, abi::Blame::program,
+            fmt::format("process {} left behind {} on {}", owner.pid, list, device.name()));
+}
+
+abi::Doorbell& Context::doorbell(unsigned worker) const {
+    return reinterpret_cast<abi::Doorbell*>(doorbells_.data())[worker];
+}
+
+void Context::update_post_faults() {
+    const auto posts = std::span(abi::kFallibleVerbs).first(abi::kPostCount);
+    doorbell(0).posts_may_fail = std::ranges::any_of(
+        posts, [&](std::string_view verb) { return device.services.faults.watches_verb(verb); });
+}
+
+void Context::check_room(Kind kind) const {
+    const KindInfo& about = info(kind);
+    const uint64_t limit = about.limit ? device.limits().*about.limit : kMostWithDescriptors;
+    if (count(kind) >= limit)
+        fail(ENOMEM, "the context already has {} {}s, which is its limit", limit, about.name);
+}
+
+abi::Handle Context::add(std::shared_ptr<Object> object) {
+    const auto taken = [&](const auto& objects) { return objects.contains(last_handle_); };
+    while (++last_handle_ == 0 || std::ranges::any_of(objects_, taken)) {}
+    objects_[static_cast<size_t>(object->kind)][last_handle_] = std::move(object);
+    return last_handle_;
+}
+
+const std::shared_ptr<Object>& Context::find(abi::Handle handle, Kind kind) const {
+    const auto& objects = objects_[static_cast<size_t>(kind)];
+    const auto found = objects.find(handle);
+    if (found == objects.end())
+        fail(EINVAL, "the {} is missing, destroyed or from another context", info(kind).name);
+    return found->second;
+}
+
+abi::Destroy::Reply Context::destroy(abi::Handle handle) {
+    for (auto& objects : objects_) {
+        const auto found = objects.find(handle);
+        if (found == objects.end()) continue;
+        Object& object = *found->second;
+        const KindInfo& about = info(object.kind);
+        if (!about.destroy_verb.empty())
+            device.services.faults.judge_call(about.destroy_verb, device.name());
+        if (const long users = found->second.use_count() - 1)
+            fail(EBUSY, "destroy {}: it is still in use by {} other object{}", about.name, users,
+                 users > 1 ? "s" : "");
+        object.check_idle();
+
+        abi::Destroy::Reply reply{};
+        object.retire(reply);
+        objects.erase(found);
+        return reply;
+    }
+    fail(ENOENT, "destroy: the context has no object with handle {}", handle);
+}
+
+}  // namespace uroce::control

@@ -1,0 +1,54 @@
+// Carries completion or async events to a program. Posting never blocks, whatever the program does.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+
+#include "abi/rings.hpp"
+#include "control/event_loop.hpp"
+
+namespace uroce::control {
+
+class EventChannel {
+public:
+    explicit EventChannel(EventLoop& loop);
+
+    int program_end() const { return ends_.theirs.get(); }
+    // Any thread may post. Past the backlog's limit an event is lost, and this returns false.
+    bool post(const abi::Event& event);
+    // Takes back the unread events with this cookie, and returns how many there were.
+    uint32_t withdraw(uint64_t cookie);
+
+private:
+    static constexpr size_t kLongestBacklog = 1 << 20;
+
+    struct Ends {
+        Ends();
+        Fd ours;
+        Fd theirs;
+    };
+    void send_backlog();
+
+    Ends ends_;
+    std::mutex lock_;
+    std::deque<abi::Event> backlog_;
+    EventLoop::Watch room_;
+};
+
+// One object's events on one channel.
+class EventSource {
+public:
+    EventSource(EventChannel& channel, uint64_t cookie) : channel_(channel), cookie_(cookie) {}
+
+    void post(uint32_t type) { posted_ += channel_.post({cookie_, type}); }
+    // Once nothing posts any more: withdraws what is unread, and returns how many were read.
+    uint32_t close() { return posted_ == 0 ? 0 : posted_ - channel_.withdraw(cookie_); }
+
+private:
+    EventChannel& channel_;
+    uint64_t cookie_;
+    std::atomic<uint32_t> posted_ = 0;
+};
+
+}  // namespace uroce::control

@@ -1,0 +1,169 @@
+// The commands that concern the daemon, a device or a whole context.
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include "base/text.hpp"
+#include "control/attributes.hpp"
+#include "control/context.hpp"
+#include "control/server.hpp"
+#include "control/status.hpp"
+
+namespace uroce::control {
+
+abi::ListDevices::Reply handle(Call& call, const abi::ListDevices& request) {
+    Server& server = call.session.server;
+    abi::ListDevices::Reply reply{};
+    for (const Device& device : server.devices) {
+        abi::ListDevices::Device& entry = reply.devices[reply.count++];
+        device.name().copy(entry.name, sizeof entry.name - 1);
+        entry.guid = device.guid;
+    }
+    server.sysfs(request.refresh_counters).copy(reply.sysfs_root, sizeof reply.sysfs_root - 1);
+    return reply;
+}
+
+abi::Empty handle(Call& call, const abi::Hold& /*request*/) {
+    call.session.holds = true;
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::Status& /*request*/) {
+    const std::string json = status_json(call.session.server, call.session.viewer);
+    const Fd& file =
+        call.returned.emplace_back(check(::memfd_create("status", MFD_CLOEXEC), "make a file"));
+    check(::pwrite(file.get(), json.data(), json.size(), 0), "write the status");
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::Follow& request) {
+    Session& session = call.session;
+    session.follower.emplace(session.server.services.explanations, session.viewer, request.run);
+    call.returned.push_back(session.follower->take_reader());
+    return {};
+}
+
+abi::EndFollow::Reply handle(Call& call, const abi::EndFollow& /*request*/) {
+    auto& follower = call.session.follower;
+    if (!follower) fail(EINVAL, "this connection follows no run");
+    const auto sessions = call.session.server.sessions;
+    for (const auto& [address, session] : sessions)
+        if (session->run == follower->run && address != &call.session) session->reap();
+    const uint64_t misuses = follower->misuses();
+    follower.reset();
+    return {misuses};
+}
+
+abi::Empty handle(Call& call, const abi::ChangeAddress& request) {
+    Device& device = call.session.server.device(text_of(request.device));
+    addressing::Address address{wire::Gid::from_bytes(request.ip), request.prefix_length,
+                                wire::VlanId(request.vlan)};
+    if (const auto mac = wire::load_raw<wire::Mac>(request.mac); mac != wire::Mac{})
+        address.mac = mac;
+    if (const auto gateway = wire::Gid::from_bytes(request.gateway); gateway != wire::Gid{})
+        address.gateway = gateway;
+    request.add ? device.add_address(address) : device.delete_address(address.ip, address.vlan);
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::SetLink& request) {
+    call.session.server.device(text_of(request.device)).plug(request.up);
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::ChangeFaults& request) {
+    using enum abi::ChangeFaults::Action;
+    Server& server = call.session.server;
+    if (request.action == add) server.add_fault(fault::parse_rule(text_of(request.rule)));
+    if (request.action == seed) server.services.faults.seed(request.seed);
+    if (request.action == clear) server.services.faults.clear();
+    server.update_post_faults();
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::Capture& request) {
+    Server& server = call.session.server;
+    if (call.session.capture) fail(EBUSY, "this connection is capturing already");
+    std::optional<unsigned> only;
+    if (request.device[0]) only = server.device(text_of(request.device)).index;
+
+    int ends[2];
+    check(::pipe2(ends, O_CLOEXEC), "make a pipe");
+    call.returned.emplace_back(ends[0]);
+    Fd writer(ends[1]);
+    check(::fcntl(writer.get(), F_SETFL, O_NONBLOCK), "set up a pipe");
+    ::fcntl(writer.get(), F_SETPIPE_SZ, 1 << 20);
+    call.session.capture = server.start_capture(std::move(writer), only);
+    return {};
+}
+
+abi::OpenDevice::Reply handle(Call& call, const abi::OpenDevice& request) {
+    Session& session = call.session;
+    session.run = request.run;
+    Device& device = session.server.device(text_of(request.device));
+    device.services.faults.judge_call("open_device", device.name());
+    auto context = std::make_shared<Context>(device, session.owner());
+    call.return_copy(context->async_events.program_end());
+    for (const Fd& event : context->wake_events()) call.return_copy(event.get());
+    session.enter(context, call.take_descriptor(), request.probe_address);
+    return {context->token, static_cast<uint32_t>(context->wake_events().size()),
+            context->doorbells()};
+}
+
+abi::Empty handle(Call& call, const abi::JoinContext& request) {
+    for (const auto& [address, session] : call.session.server.sessions) {
+        if (!session->context || session->context->token != request.token) continue;
+        call.session.enter(session->context, call.take_descriptor(), request.probe_address);
+        return {};
+    }
+    fail(ENODEV, "the context has ended");
+}
+
+abi::Empty handle(Call& call, const abi::CloseContext& /*request*/) {
+    call.session.leave();
+    return {};
+}
+
+abi::MapChunk::Reply handle(Call& call, const abi::MapChunk& request) {
+    const Arena::Chunk& chunk = call.context().arena.chunk(request.chunk);
+    call.return_copy(chunk.file.get());
+    return {chunk.mapping.size()};
+}
+
+abi::Empty handle(Call& call, const abi::Report& request) {
+    call.context().device.services.explanations.add(
+        call.session.owner(), request.misuse ? abi::Blame::program : abi::Blame::elsewhere,
+        std::string(text_of(request.text)));
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::Consult& request) {
+    const auto post = static_cast<size_t>(request.post);
+    if (post >= abi::kPostCount) fail(EINVAL, "there is no kind of post {}", post);
+    const Device& device = call.context().device;
+    device.services.faults.judge_call(abi::kFallibleVerbs[post], device.name());
+    return {};
+}
+
+ibv_device_attr_ex handle(Call& call, const abi::QueryDevice& /*request*/) {
+    return device_attributes(call.context().device);
+}
+
+ibv_port_attr handle(Call& call, const abi::QueryPort& /*request*/) {
+    Device& device = call.context().device;
+    ibv_port_attr attributes = port_attributes(device);
+    for (const auto& [name, value] : device.counters()) {
+        if (name == "rx_drop_pkey") attributes.bad_pkey_cntr = value;
+        if (name == "rx_drop_qkey") attributes.qkey_viol_cntr = value;
+    }
+    return attributes;
+}
+
+abi::QueryGids::Reply handle(Call& call, const abi::QueryGids& /*request*/) {
+    return gid_table(call.context().device);
+}
+
+abi::Destroy::Reply handle(Call& call, const abi::Destroy& request) {
+    return call.context().destroy(request.handle);
+}
+
+}  // namespace uroce::control

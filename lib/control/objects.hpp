@@ -1,0 +1,93 @@
+// The objects that other objects refer to.
+#pragma once
+
+#include "control/context.hpp"
+#include "transport/completions.hpp"
+#include "transport/receive_queue.hpp"
+
+namespace uroce::control {
+
+struct Pd : Object {
+    static constexpr Kind kKind = Kind::pd;
+    explicit Pd(memory::PdId id) : Object(kKind), id(id) {}
+
+    const memory::PdId id;
+};
+
+// Shared by every context that opens the same file. All that it holds is on one worker.
+struct XrcDomain {
+    unsigned worker = 0;
+    Fd file;  // keeps the inode's number from being reused
+    std::map<uint32_t, std::weak_ptr<QueuePair>> qps;
+};
+
+struct Xrcd : Object {
+    static constexpr Kind kKind = Kind::xrcd;
+    explicit Xrcd(std::shared_ptr<XrcDomain> domain) : Object(kKind), domain(std::move(domain)) {}
+
+    const std::shared_ptr<XrcDomain> domain;
+};
+
+struct Channel : Object {
+    static constexpr Kind kKind = Kind::channel;
+    explicit Channel(EventLoop& loop) : Object(kKind), events(loop) {}
+
+    EventChannel events;
+};
+
+class Cq : public Object {
+public:
+    static constexpr Kind kKind = Kind::cq;
+    Cq(Context& context, const abi::CreateCq& request);
+
+    void resize(uint32_t entries);
+    abi::CreateCq::Reply describe(abi::Handle handle) const;
+    transport::CompletionQueue& queue() { return queue_; }
+    void retire(abi::Destroy::Reply& reply) override;
+
+private:
+    std::vector<SharedRing> make_rings(uint32_t entries) const;
+
+    Context& context_;
+    const std::shared_ptr<Channel> channel_;
+    EventSource async_events_;
+    std::optional<EventSource> completion_events_;
+    std::vector<SharedRing> rings_;
+    Arena::Block header_;
+    transport::CompletionQueue queue_;
+};
+
+class Srq : public Object {
+public:
+    static constexpr Kind kKind = Kind::srq;
+    Srq(Context& context, const abi::CreateSrq& request);
+
+    abi::CreateSrq::Reply modify(abi::Handle handle, uint32_t mask, const ibv_srq_attr& wanted);
+    transport::ReceiveQueue& queue() { return queue_; }
+    void retire(abi::Destroy::Reply& reply) override;
+
+    const std::shared_ptr<Xrcd> xrcd;
+    // Its QPs are all there.
+    const unsigned worker;
+
+private:
+    SharedRing make_ring(uint32_t entries) const;
+
+    Context& context_;
+    const std::shared_ptr<Pd> pd_;
+    const std::shared_ptr<Cq> cq_;
+    const uint32_t max_sge_;
+    EventSource async_events_;
+    SharedRing ring_;
+    transport::ReceiveQueue queue_;
+};
+
+// Throws EINVAL if a program's number is too large.
+void check_at_most(std::string_view name, uint64_t value, std::string_view limit_name,
+                   uint64_t limit);
+
+constexpr uint32_t receive_stride(uint32_t sges) {
+    return sizeof(abi::ReceiveWqe) + sges * sizeof(ibv_sge);
+}
+
+}  // namespace uroce::control

@@ -1,0 +1,199 @@
+// Completion channels, CQs, SRQs and XRC domains.
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include "control/commands.hpp"
+#include "control/objects.hpp"
+
+namespace uroce::control {
+namespace {
+
+std::vector<abi::Ring> views_of(const std::vector<SharedRing>& rings) {
+    std::vector<abi::Ring> views;
+    std::ranges::transform(rings, std::back_inserter(views), &SharedRing::view);
+    return views;
+}
+
+std::shared_ptr<XrcDomain> open_domain(Context& context, Fd file, int flags) {
+    if (!file) {
+        if (flags != O_CREAT) fail(EINVAL, "without a file, oflags must be O_CREAT");
+        return std::make_shared<XrcDomain>(XrcDomain{context.next_worker()});
+    }
+    struct stat status{};
+    check(::fstat(file.get(), &status), "look at the file");
+    auto& domains = context.device.xrc_domains;
+    std::erase_if(domains, [](const auto& entry) { return entry.second.expired(); });
+    std::weak_ptr<XrcDomain>& named = domains[{status.st_dev, status.st_ino}];
+    if (auto domain = named.lock()) {
+        if (flags & O_EXCL) fail(EINVAL, "O_EXCL is set, and the file has a domain already");
+        return domain;
+    }
+    if (!(flags & O_CREAT)) fail(EAGAIN, "the file has no domain, and O_CREAT is not set");
+    auto domain = std::make_shared<XrcDomain>(XrcDomain{context.next_worker(), std::move(file)});
+    named = domain;
+    return domain;
+}
+
+}  // namespace
+
+void check_at_most(std::string_view name, uint64_t value, std::string_view limit_name,
+                   uint64_t limit) {
+    if (value > limit) fail(EINVAL, "{} is {}, above {} {}", name, value, limit_name, limit);
+}
+
+Cq::Cq(Context& context, const abi::CreateCq& request)
+    : Object(kKind),
+      context_(context),
+      channel_(context.get_if_set<Channel>(request.channel)),
+      async_events_(context.async_events, request.cookie),
+      rings_(make_rings(request.entries)),
+      header_(context.arena, sizeof(abi::CqHeader)),
+      queue_(*reinterpret_cast<abi::CqHeader*>(header_.data()), views_of(rings_),
+             channel_ ? [this] { completion_events_->post(0); } : std::function<void()>(),
+             [this](ibv_event_type event) {
+                 context_.device.services.explanations.add(
+                     context_.owner, abi::Blame::program,
+                     fmt::format("a CQ overran: all its {} entries were waiting to be polled",
+                                 rings_[0].layout.capacity));
+                 async_events_.post(event);
+             }) {
+    if (channel_) completion_events_.emplace(channel_->events, request.cookie);
+}
+
+std::vector<SharedRing> Cq::make_rings(uint32_t entries) const {
+    if (entries == 0) fail(EINVAL, "cqe is 0");
+    check_at_most("cqe", entries, "max_cqe", context_.device.limits().max_cqe);
+    std::vector<SharedRing> rings;
+    while (rings.size() < context_.device.services.workers.size())
+        rings.emplace_back(context_.arena, entries, sizeof(abi::Cqe));
+    return rings;
+}
+
+void Cq::resize(uint32_t entries) {
+    std::vector<SharedRing> rings = make_rings(entries);
+    for (unsigned worker = 0; worker < rings.size(); ++worker) {
+        uint32_t unpolled = 0;
+        const auto move = [&](unsigned each) {
+            context_.device.on_worker(each, [&](transport::Engine&) {
+                if (each == worker) unpolled = queue_.unpolled(each);
+                if (each == worker && unpolled > entries) return;
+                queue_.move_to(each, rings[each].view());
+                std::swap(rings[each], rings_[each]);
+            });
+        };
+        move(worker);
+        if (unpolled <= entries) continue;
+        // Only shrinking fails, so what has moved fits where it came from.
+        for (unsigned earlier = 0; earlier < worker; ++earlier) move(earlier);
+        fail(EINVAL, "cqe is {}, but {} completions wait to be polled", entries, unpolled);
+    }
+}
+
+abi::CreateCq::Reply Cq::describe(abi::Handle handle) const {
+    abi::CreateCq::Reply reply{
+        handle, std::min(rings_[0].layout.capacity, abi::kMaxCqEntries), {header_.location()}};
+    std::ranges::transform(rings_, reply.layout.rings, &SharedRing::layout);
+    return reply;
+}
+
+void Cq::retire(abi::Destroy::Reply& reply) {
+    reply.async_events = async_events_.close();
+    if (completion_events_) reply.completion_events = completion_events_->close();
+}
+
+Srq::Srq(Context& context, const abi::CreateSrq& request)
+    : Object(kKind),
+      xrcd(context.get_if_set<Xrcd>(request.xrcd)),
+      worker(xrcd ? xrcd->domain->worker : context.next_worker()),
+      context_(context),
+      pd_(context.get<Pd>(request.pd)),
+      cq_(xrcd ? context.get<Cq>(request.cq) : nullptr),
+      max_sge_(std::max(request.attributes.max_sge, 1U)),
+      async_events_(context.async_events, request.cookie),
+      ring_(make_ring(request.attributes.max_wr)),
+      queue_(ring_.view(), pd_->id) {
+    queue_.raise = [this](ibv_event_type event) { async_events_.post(event); };
+    if (!xrcd) return;
+    queue_.xrc_domain = xrcd->domain.get();
+    queue_.xrc_cq = &cq_->queue();
+    queue_.number = context.device.tables().srqs.next_number();
+    context.device.tables().srqs.insert(queue_);
+}
+
+SharedRing Srq::make_ring(uint32_t entries) const {
+    const fault::Limits limits = context_.device.limits();
+    if (entries == 0) fail(EINVAL, "max_wr is 0");
+    check_at_most("max_wr", entries, "max_srq_wr", limits.max_srq_wr);
+    check_at_most("max_sge", max_sge_, "max_srq_sge", limits.max_sge);
+    return {context_.arena, entries, receive_stride(max_sge_)};
+}
+
+abi::CreateSrq::Reply Srq::modify(abi::Handle handle, uint32_t mask, const ibv_srq_attr& wanted) {
+    if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) fail(EINVAL, "mask {:#x} is unknown", mask);
+    SharedRing resized = mask & IBV_SRQ_MAX_WR ? make_ring(wanted.max_wr) : SharedRing();
+    const uint32_t size = (mask & IBV_SRQ_MAX_WR ? resized : ring_).layout.capacity;
+    uint32_t limit = 0;
+    context_.device.on_worker(worker, [&](transport::Engine&) {
+        limit = mask & IBV_SRQ_LIMIT ? wanted.srq_limit : queue_.limit;
+        check_at_most("srq_limit", limit, "max_wr", size);
+        if (mask & IBV_SRQ_MAX_WR) {
+            check_at_most("the number posted", queue_.waiting(), "the new max_wr", wanted.max_wr);
+            queue_.move_to(resized.view());
+            std::swap(ring_, resized);
+        }
+        queue_.limit = limit;
+    });
+    return {handle, queue_.number, {size, max_sge_, limit}, ring_.layout};
+}
+
+void Srq::retire(abi::Destroy::Reply& reply) {
+    if (xrcd) {
+        context_.device.tables().srqs.erase(queue_.number);
+        context_.device.services.await_workers();
+    }
+    reply.async_events = async_events_.close();
+}
+
+abi::Created handle(Call& call, const abi::CreateChannel& /*request*/) {
+    Context& context = call.context();
+    context.check_room(Kind::channel);
+    const auto channel = std::make_shared<Channel>(context.device.services.loop);
+    call.return_copy(channel->events.program_end());
+    return {context.add(channel)};
+}
+
+abi::CreateCq::Reply handle(Call& call, const abi::CreateCq& request) {
+    Context& context = call.context();
+    context.check_room(Kind::cq);
+    const auto cq = std::make_shared<Cq>(context, request);
+    return cq->describe(context.add(cq));
+}
+
+abi::CreateCq::Reply handle(Call& call, const abi::ResizeCq& request) {
+    const auto cq = call.context().get<Cq>(request.cq);
+    cq->resize(request.entries);
+    return cq->describe(request.cq);
+}
+
+abi::CreateSrq::Reply handle(Call& call, const abi::CreateSrq& request) {
+    Context& context = call.context();
+    context.check_room(Kind::srq);
+    const auto srq = std::make_shared<Srq>(context, request);
+    return srq->modify(context.add(srq), 0, {});
+}
+
+abi::CreateSrq::Reply handle(Call& call, const abi::ModifySrq& request) {
+    return call.context().get<Srq>(request.srq)->modify(request.srq, request.mask,
+                                                        request.attributes);
+}
+
+abi::Created handle(Call& call, const abi::OpenXrcd& request) {
+    Context& context = call.context();
+    context.check_room(Kind::xrcd);
+    return {context.add(
+        std::make_shared<Xrcd>(open_domain(context, call.take_descriptor(), request.open_flags)))};
+}
+
+}  // namespace uroce::control

@@ -1,0 +1,29 @@
+// What all of a daemon's devices share.
+#pragma once
+
+#include <deque>
+
+#include "control/event_loop.hpp"
+#include "control/explanations.hpp"
+#include "fault/injector.hpp"
+#include "worker/capture.hpp"
+#include "worker/frames.hpp"
+#include "worker/worker.hpp"
+
+namespace uroce::control {
+
+struct Services {
+    const worker::FramePool& pool;
+    std::deque<worker::Worker>& workers;
+    EventLoop loop;
+    Explanations explanations;
+    fault::Injector faults;
+    worker::Capture capture;
+
+    // After this, no worker still uses what was erased from a table before it.
+    void await_workers() const {
+        for (worker::Worker& worker : workers) worker.call([] {});
+    }
+};
+
+}  // namespace uroce::control
