@@ -2,10 +2,9 @@ preload_sources = files('daemon.cpp', 'files.cpp', 'interfaces.cpp', 'node.cpp',
     'redirect.cpp')
 
 shared_library('uroce-preload', preload_sources,
-    dependencies: [abi, wire, dependency('dl')],
+    dependencies: [shim, dependency('dl')],
     include_directories: '..',
     gnu_symbol_visibility: 'inlineshidden',
-    link_args: '-Wl,--exclude-libs,ALL',
     install: true,
     install_dir: 'lib/uroce',
 )

@@ -28,6 +28,7 @@ enum class Op : uint32_t {
     report,
     consult,
     forget_memory,
+    locate,
     open_device,
     join_context,
     close_context,
@@ -174,10 +175,23 @@ struct Consult {
 // Part of a region has lost the memory that was registered. After the reply nothing touches it.
 struct ForgetMemory {
     static constexpr Op kOp = Op::forget_memory;
-    using Reply = Empty;
     Handle region;
     uint64_t address;
     uint64_t length;
+    struct Reply {
+        uint8_t payloads_carried;  // as for Destroy
+    };
+};
+
+// Where part of an on-demand region lies in the program's memory.
+struct Locate {
+    static constexpr Op kOp = Op::locate;
+    Handle pd;
+    ibv_sge range;
+    uint8_t for_writing;
+    struct Reply {
+        uint64_t address;
+    };
 };
 
 struct ContextToken {

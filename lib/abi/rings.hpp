@@ -156,8 +156,6 @@ enum CqeFlag : uint8_t {
     kCqeSend = 1 << 0,
     // The poller copies `byte_len` bytes from `payload` to `payload_address`.
     kCqeCarriesPayload = 1 << 1,
-    // Set by the program alone, on entries of a QP that it has destroyed or reset.
-    kCqeDiscarded = 1 << 2,
 };
 
 struct alignas(kCacheLine) Cqe {

@@ -54,6 +54,7 @@ struct Unresolved {
     COMMAND(RegisterRegion, anybody, "reg_mr")               \
     COMMAND(ReregisterRegion, anybody, "rereg_mr")           \
     COMMAND(ForgetMemory, anybody, "")                       \
+    COMMAND(Locate, anybody, "advise_mr")                    \
     COMMAND(AllocWindow, anybody, "alloc_mw")                \
     COMMAND(AllocDeviceMemory, anybody, "alloc_dm")          \
     COMMAND(OpenXrcd, anybody, "open_xrcd")                  \

@@ -128,9 +128,23 @@ abi::ReregisterRegion::Reply handle(Call& call, const abi::ReregisterRegion& req
     return {define(call, *call.context().get<Region>(request.region), request.attributes)};
 }
 
-abi::Empty handle(Call& call, const abi::ForgetMemory& request) {
-    call.context().get<Region>(request.region);
-    return {};
+abi::ForgetMemory::Reply handle(Call& call, const abi::ForgetMemory& request) {
+    const auto region = call.context().get<Region>(request.region);
+    region->device.services.await_workers();
+    return {region->key->payload_carried};
+}
+
+abi::Locate::Reply handle(Call& call, const abi::Locate& request) {
+    const Context& context = call.context();
+    const ibv_sge& range = request.range;
+    const memory::Translation found = context.device.tables().keys.translate(
+        {context.get<Pd>(request.pd)->id}, range.lkey, range.addr, range.length,
+        request.for_writing ? IBV_ACCESS_LOCAL_WRITE : 0);
+    if (!found)
+        fail(EFAULT, "lkey {:#x} does not give this PD that access to {} bytes at {:#x}", range.lkey,
+             range.length, range.addr);
+    if (!found.on_demand) fail(EINVAL, "MR {:#x} lacks IBV_ACCESS_ON_DEMAND", range.lkey);
+    return {found.place.address};
 }
 
 abi::Keyed handle(Call& call, const abi::AllocWindow& request) {

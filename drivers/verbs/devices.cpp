@@ -1,0 +1,80 @@
+// Finding and opening devices.
+#include <algorithm>
+#include <list>
+
+#include "verbs/context.hpp"
+
+namespace uroce::verbs {
+namespace {
+
+Device& remembered(const std::string& socket, const abi::ListDevices::Device& listed,
+                   unsigned index) {
+    static std::mutex lock;
+    static auto* devices = new std::list<Device>;  // outlives the program's destructors
+    const std::scoped_lock guard(lock);
+    for (Device& known : *devices)
+        if (known.socket == socket && known.guid == listed.guid &&
+            std::strcmp(known.name, listed.name) == 0)
+            return known;
+
+    Device& device = devices->emplace_back();
+    device.socket = socket;
+    device.guid = listed.guid;
+    device.node_type = IBV_NODE_CA;
+    device.transport_type = IBV_TRANSPORT_IB;
+    std::memcpy(device.name, listed.name, sizeof device.name);
+    const auto set = [](auto& field, const std::string& text) { text.copy(field, sizeof field - 1); };
+    set(device.dev_name, fmt::format("uverbs{}", index));
+    set(device.dev_path, fmt::format("/sys/class/infiniband_verbs/{}", device.dev_name));
+    set(device.ibdev_path, fmt::format("/sys/class/infiniband/{}", device.name));
+    return device;
+}
+
+abi::ListDevices::Reply list_devices(const std::string& socket) {
+    try {
+        return abi::call(abi::connect_to(socket).get(), abi::ListDevices{});
+    } catch (const Error& error) {
+        // Programs would say only that there is no device.
+        std::fprintf(stderr, "uroce: %s\n", error.what());
+        throw;
+    }
+}
+
+}  // namespace
+
+UROCE_VERB ibv_device** ibv_get_device_list(int* count) {
+    if (count) *count = 0;
+    return pointer_from([&] {
+        const std::string socket = abi::socket_path_from_environment();
+        const abi::ListDevices::Reply listed = list_devices(socket);
+        const char* only = std::getenv(abi::kDeviceVariable);
+        auto list = std::make_unique<ibv_device*[]>(listed.count + 1);
+        int size = 0;
+        for (unsigned index = 0; index < listed.count; ++index)
+            if (!only || !*only || std::strcmp(only, listed.devices[index].name) == 0)
+                list[size++] = &remembered(socket, listed.devices[index], index);
+        if (count) *count = size;
+        return list.release();
+    });
+}
+
+UROCE_VERB void ibv_free_device_list(ibv_device** list) { delete[] list; }
+UROCE_VERB const char* ibv_get_device_name(ibv_device* device) { return device->name; }
+UROCE_VERB __be64 ibv_get_device_guid(ibv_device* device) { return ours<Device>(device).guid; }
+// The kernel has no index for it, so librdmacm goes by the GUID.
+UROCE_VERB int ibv_get_device_index(ibv_device* /*device*/) { return -1; }
+
+UROCE_VERB ibv_context* ibv_open_device(ibv_device* device) {
+    return pointer_from([&] { return &(new Context(ours<Device>(device)))->context; });
+}
+
+UROCE_VERB int ibv_close_device(ibv_context* context) {
+    delete &Context::of(context);
+    return 0;
+}
+
+// Nothing is pinned, so a fork changes nothing for the parent's regions.
+UROCE_VERB int ibv_fork_init() { return 0; }
+UROCE_VERB ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
+
+}  // namespace uroce::verbs

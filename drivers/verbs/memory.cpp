@@ -1,0 +1,206 @@
+// Regions, windows and device memory.
+#include <sys/mman.h>
+
+#include "verbs/cq.hpp"
+#include "verbs/registry.hpp"
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+namespace uroce::verbs {
+namespace {
+
+struct Region : ibv_mr {
+    using Base = ibv_mr;
+
+    bool follows_addresses() const {
+        return !definition.device_memory && !(definition.access & IBV_ACCESS_ON_DEMAND);
+    }
+    void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined) {
+        definition = defined;
+        pd = domain;
+        addr = defined.device_memory ? nullptr : reinterpret_cast<void*>(defined.address);
+        length = defined.length;
+        if (!follows_addresses()) return;
+        Registry::get().add(*this);
+        Context::of(context).readable.add(
+            lkey, defined.access & IBV_ACCESS_ZERO_BASED ? 0 : defined.iova, length, addr);
+    }
+    void lose_effect(bool payloads_carried) const {
+        Context::of(context).readable.remove(lkey);
+        Registry::get().remove(*this);
+        if (payloads_carried) settle_payloads(Context::of(context));
+    }
+
+    abi::RegisterRegion definition{};
+};
+
+struct DeviceMemory : ibv_dm {
+    using Base = ibv_dm;
+
+    // Null if the range does not fit.
+    uint8_t* at(uint64_t offset, size_t size) const {
+        if (offset <= length && size <= length - offset) return bytes + offset;
+        Context::of(context).refuse(EFAULT, "{} bytes at {} lie outside device memory of {} bytes",
+                                    size, offset, length);
+        return nullptr;
+    }
+
+    uint8_t* bytes = nullptr;
+    size_t length = 0;
+};
+
+// As pinning does, this fails unless every page is there with the rights that are needed.
+int fault_in(uint64_t address, uint64_t length, bool writable) {
+    const uint64_t start = address & -uint64_t{static_cast<unsigned>(::getpagesize())};
+    return ::madvise(reinterpret_cast<void*>(start), address - start + length,
+                     writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+}
+
+void check_memory(Context& context, const abi::RegisterRegion& region) {
+    const bool writable = region.access & IBV_ACCESS_LOCAL_WRITE;
+    if (region.device_memory || (region.access & IBV_ACCESS_ON_DEMAND) || region.length == 0 ||
+        region.length > ~region.address)
+        return;
+    if (fault_in(region.address, region.length, writable) != 0)
+        context.reject(EFAULT, "ibv_reg_mr: the {} bytes at {:#x} are not all mapped and {}",
+                       region.length, region.address, writable ? "writable" : "readable");
+}
+
+ibv_mr* register_region(ibv_pd* pd, const abi::RegisterRegion& definition) {
+    return pointer_from([&]() -> ibv_mr* {
+        Context& context = Context::of(pd->context);
+        check_memory(context, definition);
+        auto region = std::make_unique<Region>();
+        const abi::Keyed reply = context.call(definition);
+        region->context = pd->context;
+        region->handle = reply.handle;
+        region->lkey = region->rkey = reply.key;
+        region->take_effect(pd, definition);
+        return region.release();
+    });
+}
+
+int advise(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* list, uint32_t count) {
+    Context& context = Context::of(pd->context);
+    if (static_cast<uint32_t>(advice) > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+        return context.refuse(EOPNOTSUPP, "ibv_advise_mr: the advice is unknown");
+    if (flags & ~IBV_ADVISE_MR_FLAG_FLUSH)
+        return context.refuse(EINVAL, "ibv_advise_mr: flags {:#x} are unknown", flags);
+    return status_of([&] {
+        const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+        for (const ibv_sge& sge : std::span(list, count)) {
+            const uint64_t address = context.call(abi::Locate{pd->handle, sge, writing}).address;
+            if (advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT &&
+                fault_in(address, sge.length, writing) != 0 && (flags & IBV_ADVISE_MR_FLAG_FLUSH))
+                context.reject(EFAULT, "ibv_advise_mr: the {} bytes at {:#x} are not all mapped",
+                               sge.length, address);
+        }
+    });
+}
+
+ibv_mw* alloc_window(ibv_pd* pd, ibv_mw_type type) {
+    return pointer_from([&] {
+        const abi::Keyed reply = Context::of(pd->context).call(abi::AllocWindow{pd->handle, type});
+        return new ibv_mw{pd->context, pd, reply.key, reply.handle, type};
+    });
+}
+
+int dealloc_window(ibv_mw* window) {
+    return status_of([&] {
+        Context::of(window->context).destroy(window->handle);
+        delete window;
+    });
+}
+
+ibv_dm* alloc_device_memory(ibv_context* verbs, ibv_alloc_dm_attr* attributes) {
+    return pointer_from([&]() -> ibv_dm* {
+        constexpr uint32_t kLargestAlignment = 6;
+        Context& context = Context::of(verbs);
+        if (attributes->comp_mask || attributes->log_align_req > kLargestAlignment)
+            context.reject(EINVAL, "ibv_alloc_dm: comp_mask is not 0, or the alignment is over 64");
+        const auto reply = context.call(abi::AllocDeviceMemory{attributes->length});
+        const auto write = [](ibv_dm* memory, uint64_t offset, const void* from, size_t size) {
+            uint8_t* to = ours<DeviceMemory>(memory).at(offset, size);
+            return to ? std::memcpy(to, from, size), 0 : EFAULT;
+        };
+        const auto read = [](void* to, ibv_dm* memory, uint64_t offset, size_t size) {
+            const uint8_t* from = ours<DeviceMemory>(memory).at(offset, size);
+            return from ? std::memcpy(to, from, size), 0 : EFAULT;
+        };
+        return new DeviceMemory{{verbs, write, read, IBV_DM_MASK_HANDLE, reply.handle},
+                                context.map(reply.location),
+                                attributes->length};
+    });
+}
+
+int free_device_memory(ibv_dm* memory) {
+    return status_of([&] {
+        Context::of(memory->context).destroy(memory->handle);
+        delete &ours<DeviceMemory>(memory);
+    });
+}
+
+}  // namespace
+
+void add_memory_ops(Context& context) {
+    context.advise_mr = advise;
+    context.alloc_dm = alloc_device_memory;
+    context.free_dm = free_device_memory;
+    context.reg_dm_mr = [](ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsigned access) {
+        return register_region(pd, {pd->handle, dm->handle, access, offset, length});
+    };
+    context.context.ops.alloc_mw = alloc_window;
+    context.context.ops.dealloc_mw = dealloc_window;
+}
+
+UROCE_VERB ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* address, size_t length, uint64_t iova,
+                                    unsigned access) {
+    return register_region(
+        pd, {pd->handle, 0, access, reinterpret_cast<uint64_t>(address), length, iova});
+}
+
+UROCE_VERB ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* address, size_t length, uint64_t iova,
+                                   int access) {
+    return ibv_reg_mr_iova2(pd, address, length, iova, access);
+}
+
+UROCE_VERB ibv_mr* ibv_reg_mr(ibv_pd* pd, void* address, size_t length, int access) {
+    return ibv_reg_mr_iova2(pd, address, length, reinterpret_cast<uint64_t>(address), access);
+}
+
+// Whatever fails, the region stays as it was.
+UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address, size_t length,
+                            int access) {
+    const int error = status_of([&] {
+        Region& region = ours<Region>(verbs);
+        Context& context = Context::of(region.context);
+        if (flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) || region.definition.device_memory ||
+            (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS)) ||
+            ((flags & IBV_REREG_MR_CHANGE_PD) && (!pd || pd->context != region.context)))
+            context.reject(EINVAL, "ibv_rereg_mr: flags {:#x} do not fit the arguments", flags);
+
+        abi::RegisterRegion wanted = region.definition;
+        if (!(flags & IBV_REREG_MR_CHANGE_PD)) pd = region.pd;
+        wanted.pd = pd->handle;
+        if (flags & IBV_REREG_MR_CHANGE_ACCESS) wanted.access = access;
+        if (flags & IBV_REREG_MR_CHANGE_TRANSLATION) {
+            wanted.address = wanted.iova = reinterpret_cast<uint64_t>(address);
+            wanted.length = length;
+        }
+        check_memory(context, wanted);
+        region.lose_effect(context.call(abi::ReregisterRegion{region.handle, wanted}).payloads_carried);
+        region.take_effect(pd, wanted);
+    });
+    return error ? IBV_REREG_MR_ERR_INPUT : 0;
+}
+
+UROCE_VERB int ibv_dereg_mr(ibv_mr* verbs) {
+    return status_of([&] {
+        const Region& region = ours<Region>(verbs);
+        region.lose_effect(Context::of(region.context).destroy(region.handle).payloads_carried);
+        delete &region;
+    });
+}
+
+}  // namespace uroce::verbs

@@ -1,0 +1,193 @@
+// Creating, changing and destroying QPs.
+#include "verbs/cq.hpp"
+
+namespace uroce::verbs {
+namespace {
+
+// An ibv_qp_create_send_ops_flags bit is at its opcode's position.
+static_assert(IBV_QP_EX_WITH_SEND_WITH_INV == 1 << IBV_WR_SEND_WITH_INV);
+
+template <class Visit>
+void for_each_cq(Qp& qp, Visit visit) {
+    if (qp.qp_base.send_cq) visit(ours<Cq>(qp.qp_base.send_cq));
+    if (qp.qp_base.recv_cq && qp.qp_base.recv_cq != qp.qp_base.send_cq)
+        visit(ours<Cq>(qp.qp_base.recv_cq));
+}
+
+// As on hardware, a QP that is reset or destroyed takes its unpolled completions with it.
+void discard_completions(Qp& qp) {
+    for_each_cq(qp, [&](Cq& cq) { cq.discard(qp.qp_base.qp_num); });
+}
+
+void check_request(Context& context, const ibv_qp_init_attr_ex& wanted) {
+    constexpr uint32_t kSupported = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD |
+                                    IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    const uint32_t mask = wanted.comp_mask;
+    if ((mask & ~kSupported) || ((mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && wanted.create_flags))
+        context.reject(EOPNOTSUPP, "ibv_create_qp_ex: comp_mask {:#x} or create_flags ask for an offload", mask);
+    if ((mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
+        (wanted.send_ops_flags & ~uint64_t{opcodes_of(wanted.qp_type)}))
+        context.reject(EOPNOTSUPP, "ibv_create_qp_ex: this QP type lacks send_ops_flags {:#x}",
+                       wanted.send_ops_flags & ~uint64_t{opcodes_of(wanted.qp_type)});
+}
+
+std::unique_ptr<Qp> new_qp(Context& context, void* qp_context, ibv_qp_type type) {
+    auto qp = std::make_unique<Qp>();
+    qp->owner = &context;
+    qp->qp_base.context = &context.context;
+    qp->qp_base.qp_context = qp_context;
+    qp->qp_base.qp_type = type;
+    qp->opcodes = opcodes_of(type);
+    return qp;
+}
+
+ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
+    return pointer_from([&] {
+        Context& context = Context::of(verbs);
+        check_request(context, *wanted);
+        auto qp = new_qp(context, wanted->qp_context, wanted->qp_type);
+        ibv_qp& base = qp->qp_base;
+        ibv_xrcd* xrcd = wanted->comp_mask & IBV_QP_INIT_ATTR_XRCD ? wanted->xrcd : nullptr;
+        if (wanted->qp_type != IBV_QPT_XRC_RECV) {
+            base.pd = wanted->comp_mask & IBV_QP_INIT_ATTR_PD ? wanted->pd : nullptr;
+            base.send_cq = wanted->send_cq;
+        }
+        if (wanted->qp_type != IBV_QPT_XRC_RECV && wanted->qp_type != IBV_QPT_XRC_SEND) {
+            base.recv_cq = wanted->recv_cq;
+            base.srq = wanted->srq;
+        }
+        const auto reply = context.call(abi::CreateQp{
+            wanted->qp_type, context.handle_of(base.pd), xrcd ? ours<Xrcd>(xrcd).handle : 0,
+            context.handle_of(base.send_cq), context.handle_of(base.recv_cq),
+            context.handle_of(base.srq), wanted->cap, wanted->sq_sig_all != 0,
+            reinterpret_cast<uint64_t>(qp.get())});
+
+        base.handle = reply.handle;
+        base.qp_num = reply.qpn;
+        qp->worker = reply.worker;
+        qp->capacities = wanted->cap = reply.capacities;
+        qp->signals_all = wanted->sq_sig_all;
+        qp->sends = context.map(reply.send_queue);
+        qp->wr_ids = std::make_unique_for_overwrite<uint64_t[]>(reply.send_queue.capacity);
+        qp->receives.ring = context.map(reply.receive_queue);
+        qp->receives.max_sge = reply.capacities.max_recv_sge;
+        if (wanted->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) add_extended_ops(*qp);
+        if (base.pd && ours<Pd>(base.pd).thread_domain) {
+            qp->send_lock.disable();
+            qp->receives.lock.disable();
+        }
+        for_each_cq(*qp, [&](Cq& cq) {
+            const std::scoped_lock lock(cq.lock);
+            cq.qps.insert(qp.get());
+        });
+        return &qp.release()->qp_base;
+    });
+}
+
+ibv_qp* open_qp(ibv_context* verbs, ibv_qp_open_attr* wanted) {
+    return pointer_from([&] {
+        constexpr uint32_t kNeeded = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+        Context& context = Context::of(verbs);
+        if ((wanted->comp_mask & kNeeded) != kNeeded || wanted->qp_type != IBV_QPT_XRC_RECV)
+            context.reject(EINVAL, "ibv_open_qp: it needs a number, a domain and IBV_QPT_XRC_RECV");
+        const bool has_context = wanted->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT;
+        auto qp = new_qp(context, has_context ? wanted->qp_context : nullptr, wanted->qp_type);
+        qp->qp_base.handle = context
+                                 .call(abi::OpenQp{ours<Xrcd>(wanted->xrcd).handle, wanted->qp_num,
+                                                   reinterpret_cast<uint64_t>(qp.get())})
+                                 .handle;
+        qp->qp_base.qp_num = wanted->qp_num;
+        qp->qp_base.state = IBV_QPS_UNKNOWN;
+        return &qp.release()->qp_base;
+    });
+}
+
+int change_membership(ibv_qp* qp, const ibv_gid* group, bool attach) {
+    return status_of(
+        [&] { Context::of(qp->context).call(abi::ChangeMembership{qp->handle, attach, *group}); });
+}
+
+}  // namespace
+
+void add_qp_ops(Context& context) {
+    context.create_qp_ex = create_qp;
+    context.open_qp = open_qp;
+    context.modify_qp_rate_limit = [](ibv_qp* qp, ibv_qp_rate_limit_attr* wanted) {
+        ibv_qp_attr attributes{.rate_limit = wanted->rate_limit};
+        return ibv_modify_qp(qp, &attributes, IBV_QP_RATE_LIMIT);
+    };
+}
+
+UROCE_VERB ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
+    ibv_qp_init_attr_ex extended{wanted->qp_context, wanted->send_cq,    wanted->recv_cq,
+                                 wanted->srq,        wanted->cap,        wanted->qp_type,
+                                 wanted->sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
+    ibv_qp* qp = create_qp(pd->context, &extended);
+    wanted->cap = extended.cap;
+    return qp;
+}
+
+UROCE_VERB ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* verbs) {
+    Qp& qp = ours<Qp>(verbs);
+    return qp.wr_start ? &qp : nullptr;
+}
+
+UROCE_VERB int ibv_modify_qp(ibv_qp* verbs, ibv_qp_attr* attributes, int mask) {
+    return status_of([&] {
+        Qp& qp = ours<Qp>(verbs);
+        abi::ModifyQp request{verbs->handle, static_cast<uint32_t>(mask)};
+        // An old program's structure ends before the rate limit.
+        std::memcpy(&request.attributes, attributes,
+                    mask & IBV_QP_RATE_LIMIT ? sizeof *attributes : offsetof(ibv_qp_attr, rate_limit));
+        qp.owner->call(request);
+        if (!(mask & IBV_QP_STATE)) return;
+        verbs->state = attributes->qp_state;
+        if (verbs->state != IBV_QPS_RESET) return;
+        discard_completions(qp);
+        qp.sends_freed = qp.posted = qp.drafted = 0;
+        qp.receives.freed = qp.receives.produced = 0;
+    });
+}
+
+UROCE_VERB int ibv_query_qp(ibv_qp* verbs, ibv_qp_attr* attributes, int mask,
+                            ibv_qp_init_attr* created) {
+    return status_of([&] {
+        const Qp& qp = ours<Qp>(verbs);
+        ibv_qp_attr found = qp.owner->call(abi::QueryQp{verbs->handle});
+        found.cap = qp.capacities;
+        *attributes = found;
+        if (mask & IBV_QP_STATE) verbs->state = found.qp_state;
+        *created = {verbs->qp_context, verbs->send_cq, verbs->recv_cq, verbs->srq,
+                    qp.capacities,     verbs->qp_type, qp.signals_all};
+    });
+}
+
+// Packets land in order and a WRITE's last word last, but within a packet one block copy stores
+// its bytes in any order.
+UROCE_VERB int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, uint32_t /*flags*/) {
+    return 0;
+}
+
+UROCE_VERB int ibv_destroy_qp(ibv_qp* verbs) {
+    return status_of([&] {
+        Qp& qp = ours<Qp>(verbs);
+        const abi::Destroy::Reply read = qp.owner->destroy(verbs->handle);
+        discard_completions(qp);
+        for_each_cq(qp, [&](Cq& cq) {
+            const std::scoped_lock lock(cq.lock);
+            cq.qps.erase(&qp);
+        });
+        await_acknowledgements(verbs->mutex, verbs->cond, verbs->events_completed, read.async_events);
+        delete &qp;
+    });
+}
+
+UROCE_VERB int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* group, uint16_t /*lid*/) {
+    return change_membership(qp, group, true);
+}
+
+UROCE_VERB int ibv_detach_mcast(ibv_qp* qp, const ibv_gid* group, uint16_t /*lid*/) {
+    return change_membership(qp, group, false);
+}
+
+}  // namespace uroce::verbs

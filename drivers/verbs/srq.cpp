@@ -1,0 +1,86 @@
+#include "verbs/objects.hpp"
+
+namespace uroce::verbs {
+namespace {
+
+void adopt(Srq& srq, const abi::CreateSrq::Reply& reply) {
+    srq.receives.ring = Context::of(srq.context).map(reply.ring);
+    srq.receives.max_sge = reply.attributes.max_sge;
+}
+
+ibv_srq* create_srq(ibv_context* verbs, ibv_srq_init_attr_ex* wanted) {
+    return pointer_from([&]() -> ibv_srq* {
+        Context& context = Context::of(verbs);
+        const auto has = [&](uint32_t bit) { return (wanted->comp_mask & bit) != 0; };
+        const ibv_srq_type type = has(IBV_SRQ_INIT_ATTR_TYPE) ? wanted->srq_type : IBV_SRQT_BASIC;
+        if (type != IBV_SRQT_BASIC && type != IBV_SRQT_XRC)
+            context.reject(EOPNOTSUPP, "ibv_create_srq_ex: tag matching is unsupported");
+        const bool xrc = type == IBV_SRQT_XRC;
+        if (!has(IBV_SRQ_INIT_ATTR_PD) || !wanted->pd ||
+            (xrc && !(has(IBV_SRQ_INIT_ATTR_XRCD) && has(IBV_SRQ_INIT_ATTR_CQ) && wanted->xrcd &&
+                      wanted->cq)))
+            context.reject(EINVAL, "ibv_create_srq_ex: it needs a PD, and for XRC a domain and CQ");
+
+        auto srq = std::make_unique<Srq>();
+        const auto reply = context.call(abi::CreateSrq{
+            context.handle_of(wanted->pd), xrc ? ours<Xrcd>(wanted->xrcd).handle : 0,
+            xrc ? context.handle_of(wanted->cq) : 0, wanted->attr,
+            reinterpret_cast<uint64_t>(srq.get())});
+        srq->context = verbs;
+        srq->srq_context = wanted->srq_context;
+        srq->pd = wanted->pd;
+        srq->handle = reply.handle;
+        if (xrc) srq->number = reply.number;
+        adopt(*srq, reply);
+        wanted->attr.max_wr = reply.attributes.max_wr;
+        wanted->attr.max_sge = reply.attributes.max_sge;
+        return srq.release();
+    });
+}
+
+}  // namespace
+
+void add_srq_ops(Context& context) {
+    context.create_srq_ex = create_srq;
+    context.get_srq_num = [](ibv_srq* verbs, uint32_t* number) {
+        const Srq& srq = ours<Srq>(verbs);
+        *number = srq.number.value_or(0);
+        return srq.number ? 0 : EOPNOTSUPP;
+    };
+}
+
+UROCE_VERB ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
+    ibv_srq_init_attr_ex extended{wanted->srq_context, wanted->attr, IBV_SRQ_INIT_ATTR_PD,
+                                  IBV_SRQT_BASIC, pd};
+    ibv_srq* srq = create_srq(pd->context, &extended);
+    wanted->attr = extended.attr;
+    return srq;
+}
+
+UROCE_VERB int ibv_modify_srq(ibv_srq* verbs, ibv_srq_attr* attributes, int mask) {
+    return status_of([&] {
+        Srq& srq = ours<Srq>(verbs);
+        const std::scoped_lock lock(srq.receives.lock);
+        const auto reply = Context::of(srq.context)
+                               .call(abi::ModifySrq{srq.handle, static_cast<uint32_t>(mask), *attributes});
+        adopt(srq, reply);
+        if (mask & IBV_SRQ_MAX_WR) attributes->max_wr = reply.attributes.max_wr;
+    });
+}
+
+UROCE_VERB int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* attributes) {
+    return status_of([&] {
+        *attributes = Context::of(srq->context).call(abi::ModifySrq{srq->handle}).attributes;
+    });
+}
+
+UROCE_VERB int ibv_destroy_srq(ibv_srq* verbs) {
+    return status_of([&] {
+        Srq& srq = ours<Srq>(verbs);
+        const abi::Destroy::Reply read = Context::of(srq.context).destroy(srq.handle);
+        await_acknowledgements(srq.mutex, srq.cond, srq.events_completed, read.async_events);
+        delete &srq;
+    });
+}
+
+}  // namespace uroce::verbs

@@ -1,0 +1,20 @@
+// Verbs that uroce lacks. The stock library's would crash on our objects.
+#include <cerrno>
+
+#define UROCE_LACKS(Result, name, result)                     \
+    extern "C" [[gnu::visibility("default")]] Result name() { \
+        errno = EOPNOTSUPP;                                   \
+        return result;                                        \
+    }
+
+UROCE_LACKS(void*, ibv_import_device, nullptr)
+UROCE_LACKS(void*, ibv_import_pd, nullptr)
+UROCE_LACKS(void*, ibv_import_mr, nullptr)
+UROCE_LACKS(void*, ibv_import_dm, nullptr)
+UROCE_LACKS(void, ibv_unimport_pd, )
+UROCE_LACKS(void, ibv_unimport_mr, )
+UROCE_LACKS(void, ibv_unimport_dm, )
+UROCE_LACKS(void*, ibv_reg_dmabuf_mr, nullptr)
+UROCE_LACKS(int, ibv_query_ece, EOPNOTSUPP)
+UROCE_LACKS(int, ibv_set_ece, EOPNOTSUPP)
+UROCE_LACKS(int, ibv_resolve_eth_l2_from_gid, -EOPNOTSUPP)
