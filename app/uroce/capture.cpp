@@ -1,0 +1,64 @@
+#include <fcntl.h>
+#include <poll.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "abi/commands.hpp"
+#include "abi/socket.hpp"
+#include "base/time.hpp"
+#include "commands.hpp"
+#include "config/text.hpp"
+#include "signals.hpp"
+
+namespace uroce::cli {
+namespace {
+
+// False at the end of the input, or once whoever reads the output has gone.
+bool copy_some(const Fd& from, int to, std::vector<char>& buffer) {
+    const ssize_t size = check(::read(from.get(), buffer.data(), buffer.size()), "read frames");
+    for (ssize_t done = 0; done < size;) {
+        const ssize_t written = ::write(to, &buffer[done], size - done);
+        if (written < 0 && errno == EPIPE) return false;
+        done += check(written, "write the capture");
+    }
+    return size > 0;
+}
+
+}  // namespace
+
+void capture(const Target& target, const std::string& file, std::optional<double> seconds) {
+    using namespace std::chrono;
+    const bool to_file = !file.empty() && file != "-";
+    if (!to_file && ::isatty(STDOUT_FILENO))
+        fail(EINVAL, "name a file, or pipe the capture: uroce capture | wireshark -k -i -");
+    abi::Capture request{};
+    if (!target.device.empty())
+        config::parse_device_name(target.device).copy(request.device, sizeof request.device - 1);
+    std::vector<Fd> stream;
+    Fd daemon = target.connect();
+    abi::call(daemon.get(), request, {}, &stream);
+    const Fd output(check(to_file ? ::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666)
+                                  : ::dup(STDOUT_FILENO),
+                          "write " + file));
+
+    std::signal(SIGPIPE, SIG_IGN);
+    const CaughtSignals signals{SIGINT, SIGTERM, SIGHUP};
+    fmt::print(stderr, "uroce: capturing\n");
+    const Time end = seconds ? Clock::now() + ceil<Duration>(duration<double>(*seconds)) : kNever;
+    std::vector<char> buffer(1 << 20);
+    for (bool more = true; more;) {
+        pollfd ready[] = {{stream.at(0).get(), POLLIN}, {signals.descriptor(), POLLIN}};
+        const Duration left = std::clamp<Duration>(end - Clock::now(), 0s, 1h);
+        if (daemon) ::poll(ready, std::size(ready), ceil<milliseconds>(left).count());
+        // Closing ends the capture. What it holds still comes, so the file ends on a whole frame.
+        if (ready[1].revents || left == 0s) {
+            daemon = Fd();
+            if (ready[1].revents) signals.take();
+            signals.restore();
+        }
+        if (ready[0].revents || !daemon) more = copy_some(stream[0], output.get(), buffer);
+    }
+}
+
+}  // namespace uroce::cli

@@ -1,0 +1,78 @@
+#include "environment.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.hpp"
+#include "installation.hpp"
+
+namespace uroce::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A second name for the verbs library, which no program's own search path has.
+constexpr const char* kVerbsAlias = "liburoce-verbs.so";
+
+std::string joined(const std::string& first, const std::string& second) {
+    return first.empty() || second.empty() ? first + second : first + ':' + second;
+}
+
+void remove_entries(const char* name, const char* separators, bool (*unwanted)(const fs::path&)) {
+    std::string list = variable(name);
+    for (size_t start = 0; start < list.size();) {
+        const size_t end = std::min(list.find_first_of(separators, start), list.size());
+        if (!unwanted(list.substr(start, end - start)))
+            start = end + 1;
+        else
+            list.erase(start == 0 ? 0 : start - 1, end - start + 1);
+    }
+    set_variable(name, list);
+}
+
+bool is_shim_folder(const fs::path& folder) {
+    return folder.is_absolute() && ::access((folder / kPreloadLibrary).c_str(), F_OK) == 0;
+}
+
+bool is_shim(const fs::path& library) {
+    return library == kPreloadLibrary || library == kVerbsAlias ||
+           is_shim_folder(library.parent_path());
+}
+
+}  // namespace
+
+std::string variable(const char* name) {
+    const char* value = std::getenv(name);
+    return value ? value : "";
+}
+
+void set_variable(const char* name, const std::string& value) {
+    check(value.empty() ? ::unsetenv(name) : ::setenv(name, value.c_str(), 1), name);
+}
+
+void remove_shims() {
+    remove_entries("LD_PRELOAD", ": ", is_shim);
+    remove_entries("LD_LIBRARY_PATH", ":;", is_shim_folder);
+}
+
+void add_shims(const fs::path& folder) {
+    if (folder.string().find_first_of(":;") != std::string::npos)
+        fail(EINVAL, "the dynamic loader cannot search {}; install in a path without ':' or ';'",
+             folder.string());
+    // LD_PRELOAD cannot hold a space, but the loader finds bare names on LD_LIBRARY_PATH.
+    const std::string shims = folder.string().find(' ') == std::string::npos
+                                  ? joined(folder / kVerbsLibrary, folder / kPreloadLibrary)
+                                  : joined(kVerbsAlias, kPreloadLibrary);
+    // The user's own preloads come first, so that they can wrap verbs.
+    set_variable("LD_PRELOAD", joined(variable("LD_PRELOAD"), shims));
+    set_variable("LD_LIBRARY_PATH", joined(folder, variable("LD_LIBRARY_PATH")));
+
+    const std::string allow_preloads = "verify_asan_link_order=0";
+    const std::string asan_options = variable("ASAN_OPTIONS");
+    if (!asan_options.starts_with(allow_preloads))
+        set_variable("ASAN_OPTIONS", joined(allow_preloads, asan_options));
+}
+
+}  // namespace uroce::cli

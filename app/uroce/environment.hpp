@@ -1,0 +1,16 @@
+// The variables that put uroce's libraries into a program, in this process's environment.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace uroce::cli {
+
+std::string variable(const char* name);                         // empty if unset
+void set_variable(const char* name, const std::string& value);  // unsets if empty
+
+// Undoes what an enclosing `uroce run` did, whichever installation it came from.
+void remove_shims();
+void add_shims(const std::filesystem::path& folder);
+
+}  // namespace uroce::cli

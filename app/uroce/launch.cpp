@@ -1,0 +1,204 @@
+#include "launch.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdio>
+#include <vector>
+
+#include "abi/socket.hpp"
+#include "base/error.hpp"
+#include "config/config.hpp"
+#include "config/text.hpp"
+#include "environment.hpp"
+#include "exec.hpp"
+#include "installation.hpp"
+
+namespace uroce::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kSocketTaken = 3;  // the daemon's exit status
+constexpr int kSignalled = 128;
+constexpr off_t kLogSize = 1 << 16;
+
+// The daemon's descriptors, after the standard streams.
+constexpr int kReadyFd = 3;
+constexpr int kConfigFd = 4;
+constexpr int kPcapFd = 5;
+constexpr int kFirstUnusedFd = 6;
+
+std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
+
+struct Plan {
+    std::vector<std::string> command;
+    Fd config;
+    Fd pcap;
+    Fd log;
+    bool is_shared = false;
+};
+
+// Moves a new descriptor to where setting up the daemon's own cannot overwrite it.
+Fd out_of_the_way(int fd, std::string_view action = "open a descriptor") {
+    const Fd original(check(fd, action));
+    return Fd(check(::fcntl(fd, F_DUPFD_CLOEXEC, kFirstUnusedFd), "move a descriptor"));
+}
+
+Fd memory_file(const char* name, std::string_view content = {}) {
+    Fd file = out_of_the_way(::memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    check(::write(file.get(), content.data(), content.size()), "write to memory");
+    return file;
+}
+
+// Nobody reads it once the daemon runs, so writing must neither block nor use up memory.
+Fd new_log() {
+    Fd log = memory_file("uroce-log");
+    check(::ftruncate(log.get(), kLogSize), "size the daemon's log");
+    check(::fcntl(log.get(), F_ADD_SEALS, F_SEAL_GROW), "bound the daemon's log");
+    return log;
+}
+
+std::string read_log(const Fd& log) {
+    std::string text(kLogSize, '\0');
+    check(::pread(log.get(), text.data(), text.size(), 0), "read the daemon's log");
+    text.resize(text.find_last_not_of(std::string_view("\n\0", 2)) + 1);
+    return text;
+}
+
+std::string usable_cpus() {
+    cpu_set_t cpus;
+    check(::sched_getaffinity(0, sizeof cpus, &cpus), "find the usable CPUs");
+    std::string list;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+        if (CPU_ISSET(cpu, &cpus)) list += fmt::format("{}{}", list.empty() ? "" : ",", cpu);
+    return list;
+}
+
+std::vector<std::string> eal_arguments(const config::Config& config) {
+    std::vector<std::string> arguments;
+    for (const config::Device& device : config.devices)
+        if (config::is_pci_port(device.port)) arguments.push_back("--allow=" + device.port);
+    if (arguments.empty())
+        arguments = {"--no-huge", "--no-pci", "--no-shconf"};
+    else
+        arguments.emplace_back("--in-memory");
+    arguments.insert(arguments.end(), {"-m", "256", "--no-telemetry", "--log-level=warning",
+                                       "--lcores", fmt::format("0@({})", usable_cpus())});
+    return arguments;
+}
+
+Plan make_plan(const std::string& socket, const DaemonOptions& options, int linger) {
+    // The file may be a pipe, so it is read once and the daemon gets a copy.
+    const std::string text = options.config.empty() ? "" : config::read_file(options.config);
+    std::vector<std::string> command = eal_arguments(config::parse(text, options.config));
+    command.insert(command.begin(), daemon_program());
+    command.insert(command.end(), {"--", "--socket", socket, "--linger", std::to_string(linger),
+                                   "--ready-fd", std::to_string(kReadyFd)});
+    if (!options.config.empty()) command.push_back("--config=" + path_of(kConfigFd));
+    if (!options.interface.empty())
+        command.push_back("--interface=" + config::parse_interface_name(options.interface));
+    for (const std::string& rule : options.faults)
+        command.push_back("--fault=" + fault::parse_rule(rule).text);
+    if (options.seed) command.push_back(fmt::format("--seed={}", *options.seed));
+    // Opened here, where a path such as /dev/stdout means what the user meant.
+    const std::string pcap = options.pcap.empty() ? "/dev/null" : options.pcap;
+    if (!options.pcap.empty()) command.push_back("--pcap=" + path_of(kPcapFd));
+    return {command, memory_file("uroce-config", text),
+            out_of_the_way(::open(pcap.c_str(), O_WRONLY | O_CREAT, 0666), "write " + pcap),
+            new_log(), !options.want_own_daemon()};
+}
+
+// EAL makes a runtime folder even when it has nothing to put there, and never removes it.
+class RuntimeFolder {
+public:
+    RuntimeFolder() : path_(fs::absolute(fs::temp_directory_path() / "uroce-eal-XXXXXX")) {
+        check(::mkdtemp(path_.data()) ? 0 : -1, "make " + path_);
+        set_variable("RUNTIME_DIRECTORY", path_);
+    }
+    RuntimeFolder(const RuntimeFolder&) = delete;
+    ~RuntimeFolder() {
+        std::error_code ignored;
+        fs::remove_all(path_, ignored);
+    }
+
+private:
+    std::string path_;
+};
+
+// Runs `body` in a child, whose exit status is its result.
+template <class Body>
+pid_t in_child(const Fd& log, Body body) {
+    const pid_t child = check(::fork(), "start a process");
+    if (child != 0) return child;
+    try {
+        ::_exit(body());
+    } catch (const std::exception& error) {
+        ::dprintf(log.get(), "%s\n", error.what());
+    }
+    ::_exit(EXIT_FAILURE);
+}
+
+int exit_status_of(pid_t child) {
+    int status = 0;
+    check(TEMP_FAILURE_RETRY(::waitpid(child, &status, 0)), "wait for the daemon");
+    return WIFSIGNALED(status) ? kSignalled + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+int become_daemon(const Plan& plan, const Fd& ready) {
+    const Fd nothing = out_of_the_way(::open("/dev/null", O_RDONLY));
+    int place = STDIN_FILENO;
+    for (const Fd* fd : {&nothing, &plan.log, &plan.log, &ready, &plan.config, &plan.pcap})
+        check(::dup2(fd->get(), place++), "pass a descriptor to the daemon");
+    ::closefrom(kFirstUnusedFd);
+
+    sigset_t none;
+    ::sigemptyset(&none);
+    ::sigprocmask(SIG_SETMASK, &none, nullptr);
+    for (int signal = 1; signal < NSIG; ++signal) std::signal(signal, SIG_DFL);
+    exec(plan.command);
+    ::dprintf(STDERR_FILENO, "run %s: %m\n", plan.command[0].c_str());
+    return EXIT_FAILURE;
+}
+
+// The daemon's parent, which ends as soon as the outcome is known and so leaves it an orphan.
+int supervise_start(const Plan& plan) {
+    ::setsid();
+    for (const char* name : {"LD_PRELOAD", abi::kSocketVariable, abi::kDeviceVariable})
+        set_variable(name, "");
+    const RuntimeFolder runtime_folder;
+    // The default daemon outlives the command, and must not keep its file system busy.
+    if (plan.is_shared) check(::chdir("/"), "change to /");
+
+    int ends[2];
+    check(::pipe2(ends, O_CLOEXEC), "make a pipe");
+    const Fd reader = out_of_the_way(ends[0]);
+    Fd writer = out_of_the_way(ends[1]);
+    const pid_t daemon = in_child(plan.log, [&] { return become_daemon(plan, writer); });
+    writer = Fd();
+    char byte = 0;
+    if (::read(reader.get(), &byte, 1) == 1) return EXIT_SUCCESS;
+    return std::max(exit_status_of(daemon), EXIT_FAILURE);
+}
+
+}  // namespace
+
+void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger) {
+    const Plan plan = make_plan(socket, options, linger);
+    // An ignored SIGCHLD would discard the status. The program gets it back as it was.
+    const auto inherited = std::signal(SIGCHLD, SIG_DFL);
+    const int status = exit_status_of(in_child(plan.log, [&] { return supervise_start(plan); }));
+    std::signal(SIGCHLD, inherited);
+    if (status == EXIT_SUCCESS || status == kSocketTaken) return;
+
+    std::string log = read_log(plan.log);
+    if (const size_t at = log.find(path_of(kConfigFd)); at != log.npos)
+        log.replace(at, path_of(kConfigFd).size(), options.config);
+    if (status > kSignalled) log += fmt::format("\n{}", ::strsignal(status - kSignalled));
+    fail(EIO, "the daemon did not start:{}{}", log.find('\n') == log.npos ? ' ' : '\n', log);
+}
+
+}  // namespace uroce::cli

@@ -1,0 +1,14 @@
+// Starting a daemon that the program cannot tell is there.
+#pragma once
+
+#include <string>
+
+#include "commands.hpp"
+
+namespace uroce::cli {
+
+// Returns once the daemon serves, or has found that another has the socket. It exits `linger`
+// seconds after its last client. If it fails to start, the error holds what it printed.
+void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger);
+
+}  // namespace uroce::cli

@@ -1,0 +1,192 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <string_view>
+
+#include "base/error.hpp"
+#include "commands.hpp"
+
+namespace uroce::cli {
+namespace {
+
+constexpr int kUsageError = 2;
+constexpr int kRunFailed = 125;  // as for env, clear of the statuses that programs use
+
+class CommandLine {
+public:
+    CommandLine() {
+        app_.require_subcommand(0, 1);
+        app_.set_version_flag("--version", "uroce " UROCE_VERSION);
+        define_run();
+        define_status();
+        define_capture();
+        define_address();
+        define_link();
+        define_fault();
+        set_example(&app_, "run -- ibv_devinfo");
+    }
+
+    int execute(int argc, char** argv) {
+        // What follows "--" is the program's, and stays exactly as it is.
+        char** const end = argv + argc;
+        char** const dashes = std::find(argv, end, std::string_view("--"));
+        tail_.assign(dashes, end);
+        try {
+            app_.parse(static_cast<int>(dashes - argv), argv);
+            if (app_.get_subcommands().empty()) throw CLI::RequiredError::Subcommand(1);
+            check(std::fflush(stdout), "write the output");
+            return status_;
+        } catch (const CLI::ParseError& error) {
+            return app_.exit(error) ? kUsageError : EXIT_SUCCESS;
+        } catch (const std::exception& error) {
+            std::fprintf(stderr, "uroce: %s\n", error.what());
+            return app_.got_subcommand("run") ? kRunFailed : EXIT_FAILURE;
+        }
+    }
+
+private:
+    static void set_example(CLI::App* command, const char* example) {
+        command->footer(fmt::format("Example:\n  uroce {}", example));
+    }
+
+    template <class Value>
+    static CLI::Option* add_value(CLI::App* command, const char* name, const char* kind,
+                                  Value& value, const char* help) {
+        const auto given = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
+        return command->add_option(name, value, help)->type_name(kind)->check(given);
+    }
+
+    static CLI::App* add_group(CLI::App* parent, const char* name, const char* help,
+                               const char* example) {
+        CLI::App* group = parent->add_subcommand(name, help)->require_subcommand(1);
+        set_example(group, example);
+        return group;
+    }
+
+    CLI::App* add_command(CLI::App* parent, const char* name, const char* help,
+                          const char* example) {
+        CLI::App* command = parent->add_subcommand(name, help);
+        set_example(command, example);
+        add_value(command, "--socket", "PATH", target_.socket,
+                  "The daemon to use (default: $UROCE_SOCKET, else this user's default)");
+        return command;
+    }
+
+    CLI::App* add_device_command(CLI::App* parent, const char* name, const char* help,
+                                 const char* example) {
+        CLI::App* command = add_command(parent, name, help, example);
+        add_value(command, "--device", "NAME", target_.device, "The device (default: the first)");
+        return command;
+    }
+
+    void define_run() {
+        CLI::App* command = add_command(&app_, "run", "Run a program that sees uroce's devices",
+                                        "run --explain -- ib_write_bw 127.0.0.1");
+        DaemonOptions& daemon = run_.daemon;
+        add_value(command, "--device", "NAME", target_.device, "Show the program this device alone");
+        add_value(command, "--config", "FILE", daemon.config,
+                  "Start a private daemon with the devices of this TOML file");
+        add_value(command, "--interface", "IFACE", daemon.interface,
+                  "Start a private daemon, with its device on this kernel interface");
+        add_value(command, "--pcap", "FILE", daemon.pcap,
+                  "Start a private daemon that records its frames as pcapng");
+        add_value(command, "--fault", "RULE", daemon.faults,
+                  "Start a private daemon with this fault rule, such as drop,rate=0.01")
+            ->allow_extra_args(false);
+        add_value(command, "--seed", "N", daemon.seed, "The seed of the fault rules (default: 0)");
+        command->add_flag("--explain", run_.explain, "Print why each failure happens");
+        command->add_flag("--strict", run_.strict,
+                          "Exit with 3 if the program misused a verb or left objects behind");
+        command->prefix_command()->callback(
+            [this, command] { status_ = run(target_, run_, program(command->remaining())); });
+    }
+
+    // "--" may be left out when the program's name shows where the options end.
+    std::vector<std::string> program(std::vector<std::string> words) const {
+        if (!words.empty() && words[0].starts_with('-')) throw CLI::ExtrasError({words[0]});
+        const bool skip_dashes = words.empty() && !tail_.empty();
+        words.insert(words.end(), tail_.begin() + skip_dashes, tail_.end());
+        if (words.empty()) throw CLI::RequiredError("A program after --");
+        return words;
+    }
+
+    void define_status() {
+        CLI::App* command = add_command(
+            &app_, "status", "Show a daemon's devices, objects, counters and recent failures",
+            "status --json");
+        command->add_flag("--json", json_, "Print JSON");
+        command->callback([this] { print_status(target_, json_); });
+    }
+
+    void define_capture() {
+        CLI::App* command = add_command(&app_, "capture", "Record frames as pcapng until interrupted",
+                                        "capture | wireshark -k -i -");
+        add_value(command, "file,-w", "FILE", file_, "Where to (default: standard output)");
+        add_value(command, "--device", "NAME", target_.device, "Only this device's frames");
+        add_value(command, "--duration", "SECONDS", seconds_, "Stop after this long")
+            ->check(CLI::Range(0.0, 1e9));
+        command->callback([this] { capture(target_, file_, seconds_); });
+    }
+
+    void define_address() {
+        const char* add_example = "address add 192.0.2.1/24 --vlan 100";
+        CLI::App* group = add_group(&app_, "address", "Change a device's addresses", add_example);
+        CLI::App* add =
+            add_device_command(group, "add", "Add an address and its GIDs", add_example);
+        CLI::App* del = add_device_command(group, "del", "Delete an address and its GIDs",
+                                           "address del 192.0.2.1 --vlan 100");
+        add_value(add, "address", "IP/PREFIX", address_.ip, "IPv4 or IPv6")->required();
+        add_value(del, "address", "IP[/PREFIX]", address_.ip, "IPv4 or IPv6")->required();
+        for (CLI::App* command : {add, del}) {
+            add_value(command, "--vlan", "ID", address_.vlan, "1 to 4094 (default: untagged)");
+            command->callback([=, this] { change_address(target_, address_, command == add); });
+        }
+        add_value(add, "--mac", "MAC", address_.mac, "The source MAC (default: the device's)");
+        add_value(add, "--gateway", "IP", address_.gateway, "The router to other subnets");
+    }
+
+    void define_link() {
+        CLI::App* group = add_group(&app_, "link", "Set a device's link up or down", "link down");
+        add_device_command(group, "up", "Make the port active", "link up --device uroce0")
+            ->callback([this] { set_link(target_, true); });
+        add_device_command(group, "down", "Take the port down, as a pulled cable would",
+                           "link down --device uroce0")
+            ->callback([this] { set_link(target_, false); });
+    }
+
+    void define_fault() {
+        const char* add_example = "fault add drop,opcode=ack,nth=3";
+        CLI::App* group = add_group(&app_, "fault", "Change a daemon's fault rules", add_example);
+        DaemonOptions& daemon = run_.daemon;
+        CLI::App* add = add_command(group, "add", "Add rules", add_example);
+        add_value(add, "rule", "ACTION[,KEY=VALUE]...", daemon.faults,
+                  "drop, duplicate, reorder, corrupt, delay, ecn, qp-error, flap, fail or limit")
+            ->required();
+        add_value(add, "--seed", "N", daemon.seed, "Seed all the rules anew");
+        add->callback([&] { add_faults(target_, daemon.faults, daemon.seed); });
+
+        CLI::App* list = add_command(group, "list", "Show the rules and their hits", "fault list");
+        list->add_flag("--json", json_, "Print JSON");
+        list->callback([this] { list_faults(target_, json_); });
+        add_command(group, "clear", "Remove every rule", "fault clear")->callback([this] {
+            clear_faults(target_);
+        });
+    }
+
+    CLI::App app_{"A RoCE NIC in software, for unmodified RDMA programs.", "uroce"};
+    std::vector<std::string> tail_;  // from "--" on
+    Target target_;
+    RunOptions run_;
+    AddressOptions address_;
+    std::string file_;
+    std::optional<double> seconds_;
+    bool json_ = false;
+    int status_ = EXIT_SUCCESS;
+};
+
+}  // namespace
+}  // namespace uroce::cli
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only a wrong definition of an option throws
+int main(int argc, char** argv) { return uroce::cli::CommandLine().execute(argc, argv); }

@@ -1,0 +1,14 @@
+// For --explain and --strict, `uroce run` stays as the program's parent and listens to the daemon.
+#pragma once
+
+#include <functional>
+
+#include "commands.hpp"
+
+namespace uroce::cli {
+
+// `become_program` runs in the child. Ends as the program did, or returns the exit status.
+int supervise(const Fd& daemon, uint64_t run, const RunOptions& options,
+              const std::function<int()>& become_program);
+
+}  // namespace uroce::cli
