@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "abi/commands.hpp"
 #include "addressing/stack.hpp"
@@ -17,12 +16,12 @@ enum class ChannelId : uint64_t {};
 
 // The process behind a command. The default is nobody.
 struct Caller {
+    uid_t uid = -1;
     pid_t pid = 0;
     uint64_t run = 0;
 };
 
 struct DeviceView {
-    std::string_view name;
     uint64_t guid;
     wire::Mtu mtu;
     addressing::Stack& stack;

@@ -269,7 +269,7 @@ Census Manager::census() const {
                   protocol_.in_time_wait(), protocol_.counters()};
     for (const auto& [handle, id] : ids_) {
         if (id.state == State::listening)
-            census.listeners.push_back({id.local, id.port_space, id.owner.pid});
+            census.listeners.push_back({id.local, id.port_space, id.owner});
     }
     return census;
 }

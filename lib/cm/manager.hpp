@@ -20,7 +20,7 @@ struct Census {
     struct Listener {
         Endpoint address;
         uint16_t port_space;
-        pid_t pid;
+        Caller owner;
     };
     size_t channels;
     size_t ids;

@@ -82,10 +82,12 @@ void Ports::check_free(const Id& id, const Endpoint& local, bool sharing) const 
             keeps_to_family(*other, other->local))
             continue;
         const bool by_wildcard = local.is_deviceless() || other->local.is_deviceless();
-        if (by_wildcard || local.ip == other->local.ip) {
-            fail(by_wildcard ? EADDRNOTAVAIL : EADDRINUSE, "{} is in use: process {} holds {}",
-                 local.to_string(), other->owner.pid, other->local.to_string());
-        }
+        if (!by_wildcard && local.ip != other->local.ip) continue;
+        const std::string holder =
+            other->owner.uid == id.owner.uid
+                ? fmt::format("process {} holds {}", other->owner.pid, other->local.to_string())
+                : "another user holds the port";
+        fail(by_wildcard ? EADDRNOTAVAIL : EADDRINUSE, "{} is in use: {}", local.to_string(), holder);
     }
 }
 

@@ -3,6 +3,8 @@ control = declare_dependency(
     link_with: static_library('control',
         'arena.cpp',
         'attributes.cpp',
+        'cm_pipes.cpp',
+        'cm_service.cpp',
         'context.cpp',
         'device.cpp',
         'dispatch.cpp',

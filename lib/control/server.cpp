@@ -33,6 +33,7 @@ Server::Server(Services& services, const config::Config& config,
             .emplace_back(services, index, config.devices[index], config.fabric,
                           std::move(attachments[index]))
             .on_change = [this] { update_sysfs(); };
+    cm.emplace(*this);
     update_sysfs();
     services.faults.seed(config.seed);
     for (const fault::Rule& rule : config.faults) add_fault(rule);
@@ -48,7 +49,7 @@ void Server::run() {
     // New clients start another daemon from here on.
     listening_.reset();
     options_.listener = Fd();
-    // The connection manager says goodbye to its peers here, while the workers still run.
+    cm->close_all();
     sessions.clear();
     services.capture.flush();
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "control/cm_service.hpp"
 #include "control/device.hpp"
 #include "control/services.hpp"
 #include "control/session.hpp"
@@ -39,6 +40,7 @@ public:
 
     Services& services;
     std::deque<Device> devices;
+    std::optional<CmService> cm;  // set once the devices exist
     std::map<Session*, std::shared_ptr<Session>> sessions;
 
 private:

@@ -94,7 +94,10 @@ void Session::execute(abi::Message message, bool first_attempt) {
     const CommandInfo* command = find_command(message.header.code);
     Call call{*this, std::move(message.descriptors)};
     try {
-        // The connection manager's commands start at abi::Op::first_cm.
+        if (const abi::Op op{message.header.code}; op >= abi::Op::first_cm) {
+            const std::string answer = server.cm->serve(call, op, message.body);
+            return reply(0, answer, call.returned);
+        }
         if (!command) fail(EOPNOTSUPP, "there is no command {}", message.header.code);
         if (command->who == CommandInfo::managers && !viewer.manages)
             fail(EPERM, "only root and the daemon's own user may manage its devices");

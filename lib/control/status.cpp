@@ -80,6 +80,29 @@ Json status_of(Device& device, const Viewer& viewer) {
             {"qps", qps_of(device, viewer)}};
 }
 
+Json status_of(const CmService& service, const Viewer& viewer) {
+    const cm::Census census = service.census();
+    Json listeners = Json::array();
+    for (const cm::Census::Listener& listener : census.listeners)
+        if (viewer.may_see(owner_of(listener.owner)))
+            listeners.push_back(
+                {{"address", listener.address.to_string()}, {"port_space", listener.port_space}, {"pid", listener.owner.pid}});
+    const cm::Counters& counters = census.counters;
+    return {{"channels", census.channels},
+            {"ids", census.ids},
+            {"memberships", census.memberships},
+            {"connections", census.connections},
+            {"time_wait", census.time_wait},
+            {"listeners", listeners},
+            {"counters",
+             {{"sent", counters.sent},
+              {"received", counters.received},
+              {"retries", counters.retries},
+              {"duplicates", counters.duplicates},
+              {"malformed", counters.malformed + service.misaddressed()},
+              {"unmatched", counters.unmatched}}}};
+}
+
 }  // namespace
 
 std::string status_json(Server& server, const Viewer& viewer) {
@@ -90,7 +113,7 @@ std::string status_json(Server& server, const Viewer& viewer) {
                 {"clients", std::ranges::count_if(server.sessions, has_context)},
                 {"capture_lost_pkts", services.capture.lost()},
                 {"devices", Json::array()},
-                // The connection manager's counts go here, as "connection_manager".
+                {"connection_manager", status_of(*server.cm, viewer)},
                 {"faults", Json::array()},
                 {"explanations", Json::array()}};
     for (Device& device : server.devices) status["devices"].push_back(status_of(device, viewer));

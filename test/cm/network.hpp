@@ -53,7 +53,7 @@ public:
           guid_(number) {}
 
     unsigned device_count() const override { return 1; }
-    DeviceView device(unsigned) override { return {"uroce0", guid_, mtu, stack}; }
+    DeviceView device(unsigned) override { return {guid_, mtu, stack}; }
     void event_queued(ChannelId) override {}
     void explain(const Caller&, abi::Blame, std::string text) override { explained += text + "\n"; }
     void send(unsigned, const addressing::Path& path, const Mad& mad) override {
@@ -99,7 +99,7 @@ public:
 
     abi::CmResponse call(uint32_t code, const abi::CmArguments& arguments,
                          const Program* old = nullptr) {
-        Manager::Call call{{kPid}, channel_, {}, machine_.link.now};
+        Manager::Call call{{0, kPid}, channel_, {}, machine_.link.now};
         if (old) call.old_channel = old->channel_;
         return machine_.manager.execute(call, code, arguments).response;
     }

@@ -1,0 +1,42 @@
+// The daemon's ends of the event channels. See abi/cm_commands.hpp.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+
+#include "base/fd.hpp"
+#include "cm/host.hpp"
+
+namespace uroce::control {
+
+class CmPipes {
+public:
+    struct Opened {
+        cm::ChannelId channel;
+        Fd read_end;
+    };
+
+    CmPipes();
+
+    Opened open();
+    void close(cm::ChannelId channel) { write_ends_.erase(channel); }
+    // Throws EINVAL for a descriptor that is not one of these channels.
+    cm::ChannelId identify(const Fd& read_end) const;
+
+    void make_readable(cm::ChannelId channel) const;
+    void make_unreadable(cm::ChannelId channel, const Fd& read_end) const;
+
+    // Readable while there is a channel that no program holds any more.
+    int descriptor() const { return abandoned_.get(); }
+    std::optional<cm::ChannelId> any_abandoned() const;
+    std::optional<cm::ChannelId> any() const;
+
+private:
+    bool is_readable(cm::ChannelId channel) const;
+
+    Fd abandoned_;
+    Fd sink_;
+    std::unordered_map<cm::ChannelId, Fd> write_ends_;
+};
+
+}  // namespace uroce::control

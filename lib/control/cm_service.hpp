@@ -1,0 +1,54 @@
+// Connects the connection manager to programs, devices and the clock.
+#pragma once
+
+#include "cm/manager.hpp"
+#include "control/cm_pipes.hpp"
+#include "control/commands.hpp"
+#include "control/event_loop.hpp"
+#include "control/explanations.hpp"
+
+namespace uroce::control {
+
+class Server;
+
+class CmService final : private cm::Host {
+public:
+    // The server has all of its devices.
+    explicit CmService(Server& server);
+    CmService(const CmService&) = delete;
+
+    // Takes the commands from abi::Op::first_cm on, and returns the reply.
+    std::string serve(Call& call, abi::Op op, std::string_view request);
+    // Disconnects every peer. The workers must still run.
+    void close_all();
+
+    cm::Census census() const { return manager_.census(); }
+    // Datagrams for QP 1 with the wrong opcode, P_Key or Q_Key.
+    uint64_t misaddressed() const { return misaddressed_; }
+
+private:
+    abi::Empty open(Call& call, const abi::OpenCmChannel& command);
+    abi::CmCommand::Reply execute(const Call& call, const abi::CmCommand& command);
+    void refresh(cm::ChannelId channel, const Fd& read_end) const;
+    void close(cm::ChannelId channel);
+    void close_abandoned();
+    void receive(unsigned device, const wire::Packet& packet, uint8_t gid_index);
+    Time tick(Time now);
+
+    unsigned device_count() const override;
+    cm::DeviceView device(unsigned index) override;
+    void send(unsigned device, const addressing::Path& path, const cm::Mad& mad) override;
+    void event_queued(cm::ChannelId channel) override { pipes_.make_readable(channel); }
+    void explain(const cm::Caller& to, abi::Blame blame, std::string text) override;
+
+    Server& server_;
+    CmPipes pipes_;
+    cm::Manager manager_;
+    EventLoop::Watch abandoned_;
+    wire::Psn next_psn_;
+    uint64_t misaddressed_ = 0;
+};
+
+inline Owner owner_of(const cm::Caller& caller) { return {caller.uid, caller.pid, caller.run}; }
+
+}  // namespace uroce::control
