@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import ipaddress
-from dataclasses import dataclass
 from typing import Iterator
 
 from .guest import Guest, Nic
 from .lab import Lab, require
 from .process import wait_until
-from .runner import Runner
+from .traffic import End, as_gid
 from .uroce import Daemon
 
 NETWORKS = ("ipv4", "ipv6", "vlan")
@@ -34,20 +32,11 @@ _LOSS = """table bridge loss {{
 }}"""
 
 
-@dataclass(frozen=True)
-class End:
-    """`address` and `gid_index` are by network. TCP reaches either end on "ipv4" and "ipv6"."""
-    runner: Runner
-    address: dict[str, str]
-    gid_index: dict[str, int]
-
-
-def _gid(address: str) -> ipaddress.IPv6Address:
-    return ipaddress.IPv6Address(address if ":" in address else f"::ffff:{address}")
-
-
 class SoftRoce:
-    """`uroce` and `rxe` are the two ends. Between them is `switch`, a host with a bridge."""
+    """`uroce` and `rxe` are the two ends. Between them is `switch`, a host with a bridge.
+
+    Their networks are NETWORKS. TCP reaches either end on "ipv4" and "ipv6".
+    """
 
     def __init__(self, lab: Lab) -> None:
         self.host = lab.host()
@@ -72,10 +61,10 @@ class SoftRoce:
 
     @functools.cached_property
     def uroce(self) -> End:
-        gids = self.daemon.status()["devices"][0]["gids"]
-        indices = {_gid(entry["gid"]): entry["index"] for entry in gids}
+        gids = self.daemon.device()["gids"]
+        indices = {as_gid(entry["gid"]): entry["index"] for entry in gids}
         return End(self.daemon, _OUR_ADDRESSES,
-                   {name: indices[_gid(address)] for name, address in _OUR_ADDRESSES.items()})
+                   {name: indices[as_gid(address)] for name, address in _OUR_ADDRESSES.items()})
 
     @contextlib.contextmanager
     def losing(self, one_in: int) -> Iterator[None]:
@@ -93,7 +82,7 @@ class SoftRoce:
         """Empty until the kernel, which fills its table in the background, has them all."""
         table = self.guest.run(
             ["sh", "-c", "cat /sys/class/infiniband/rxe0/ports/1/gids/[0-9]"]).stdout
-        gids = [_gid(line) for line in table.split()]
-        if any(_gid(address) not in gids for address in _RXE_ADDRESSES.values()):
+        gids = [as_gid(line) for line in table.split()]
+        if any(as_gid(address) not in gids for address in _RXE_ADDRESSES.values()):
             return {}
-        return {name: gids.index(_gid(address)) for name, address in _RXE_ADDRESSES.items()}
+        return {name: gids.index(as_gid(address)) for name, address in _RXE_ADDRESSES.items()}

@@ -60,3 +60,9 @@ class Daemon(Uroce):
         self.socket = socket
         process.wait_for(lambda: self.control("status", check=False).returncode == 0,
                          "the daemon to answer")
+
+    def device(self, index: int = 0) -> Any:
+        return self.status()["devices"][index]
+
+    def wait_for_link(self, state: str = "up", index: int = 0) -> None:
+        self.process.wait_for(lambda: self.device(index)["link"] == state, f"the link to be {state}")

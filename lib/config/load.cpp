@@ -3,6 +3,8 @@
 #include <set>
 
 #include "abi/limits.hpp"
+#include "addressing/gid_table.hpp"
+#include "addressing/ip.hpp"
 #include "base/fd.hpp"
 #include "config/config.hpp"
 #include "config/table.hpp"
@@ -40,11 +42,6 @@ private:
     std::map<std::string, uint32_t> lines_;
 };
 
-std::string describe(std::string_view kind, const wire::Gid& ip, wire::VlanId vlan) {
-    return fmt::format("{} {}{}", kind, ip.to_string(),
-                       vlan.tagged() ? fmt::format(" on VLAN {}", vlan.value()) : "");
-}
-
 wire::VlanId read_vlan(const Value& value) { return value.convert(to_vlan, value.integer()); }
 
 addressing::Address read_address(const Value& value, Claims& network) {
@@ -55,7 +52,7 @@ addressing::Address read_address(const Value& value, Claims& network) {
     if (const auto mac = table.find("mac")) address.mac = mac->parse(parse_mac);
     if (const auto gateway = table.find("gateway"))
         address.gateway = gateway->parse(parse_gateway, address);
-    network.add(describe("address", address.ip, address.vlan), ip);
+    network.add("address " + addressing::describe(address.ip, address.vlan), ip);
     return address;
 }
 
@@ -66,7 +63,9 @@ addressing::StaticNeighbor read_neighbor(const Value& value, Claims& device) {
         .ip = ip.parse(parse_ip),
         .mac = table.require("mac", "02:00:00:00:00:09").parse(parse_mac)};
     if (const auto vlan = table.find("vlan")) neighbor.vlan = read_vlan(*vlan);
-    device.add(describe("neighbor", neighbor.ip, neighbor.vlan.value_or(wire::VlanId())), ip);
+    device.add(
+        "neighbor " + addressing::describe(neighbor.ip, neighbor.vlan.value_or(wire::VlanId())),
+        ip);
     return neighbor;
 }
 
@@ -90,6 +89,23 @@ void read_attachment(const Table& table, Device& device, Claims& daemon) {
         device.interface = interface->parse(parse_interface_name);
         daemon.add("interface " + quote(device.interface), *interface);
     }
+}
+
+void check_room(const Device& device, const Value& last_address) {
+    std::set<wire::VlanId> vlans;
+    std::set<wire::Mac> macs;
+    for (const addressing::Address& address : device.addresses) {
+        if (address.vlan.tagged()) vlans.insert(address.vlan);
+        if (address.mac && address.mac != device.mac) macs.insert(*address.mac);
+    }
+    const auto require = [&](size_t count, size_t most, std::string_view things) {
+        if (count > most)
+            last_address.refuse(fmt::format(
+                "this device has room for {} {}; move the rest to another device", most, things));
+    };
+    require(device.addresses.size(), abi::kMaxGids / device.roce.size() - 1, "addresses");
+    require(vlans.size(), addressing::kMaxVlans, "VLANs");
+    require(macs.size(), addressing::kMaxSourceMacs, "source MACs");
 }
 
 Device read_device(const Value& value, size_t index, Claims& daemon) {
@@ -118,13 +134,9 @@ Device read_device(const Value& value, size_t index, Claims& daemon) {
     if (const auto control = table.find("congestion_control"))
         device.congestion_control = control->flag();
 
-    const size_t most_addresses = abi::kMaxGids / device.roce.size() - 1;
     for (const Value& address : table.list("address")) {
-        if (device.addresses.size() == most_addresses)
-            address.refuse(
-                fmt::format("{} GIDs hold only {} addresses; move the rest to another device",
-                            abi::kMaxGids, most_addresses));
         device.addresses.push_back(read_address(address, network));
+        check_room(device, address);
     }
     for (const Value& neighbor : table.list("neighbor"))
         device.neighbors.push_back(read_neighbor(neighbor, own));

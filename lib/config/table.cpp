@@ -2,19 +2,12 @@
 
 #include <algorithm>
 #include <numeric>
-#include <span>
 
+#include "base/join.hpp"
 #include "config/text.hpp"
 
 namespace uroce::config {
 namespace {
-
-std::string join(std::span<const std::string_view> words, std::string_view separator) {
-    std::string text;
-    for (const std::string_view word : words)
-        text.append(text.empty() ? "" : separator).append(word);
-    return text;
-}
 
 size_t edit_distance(std::string_view from, std::string_view to) {
     std::vector<size_t> row(to.size() + 1);

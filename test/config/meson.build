@@ -1,0 +1,2 @@
+test('config', executable('config-test', 'config_test.cpp',
+    dependencies: [testing, config], override_options: test_options))
