@@ -27,7 +27,8 @@ control::Attachment to_switch(const config::Device& device, uint8_t index, net::
     return {fabric.attach(), "switch", mirror_host, changes->get()};
 }
 
-control::Attachment to_interface(const config::Device& device, rte_mempool* pool, unsigned workers) {
+control::Attachment to_interface(const config::Device& device, rte_mempool* pool,
+                                 unsigned workers) {
     const auto interface = std::make_shared<net::Interface>(device.interface);
     return {interface->open_port(pool, workers), "interface " + device.interface,
             [interface] { return interface->settings(); }, interface->descriptor()};

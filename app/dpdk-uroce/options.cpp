@@ -26,7 +26,9 @@ Options parse_options(int argc, char** argv) {
     app.add_option("--interface", interface, "Put the first device on this kernel interface")
         ->type_name("IFACE");
     app.add_option("--pcap", options.pcap, "Record every frame as pcapng")->type_name("FILE");
-    app.add_option("--fault", faults, "Add a fault rule")->type_name("RULE")->allow_extra_args(false);
+    app.add_option("--fault", faults, "Add a fault rule")
+        ->type_name("RULE")
+        ->allow_extra_args(false);
     app.add_option("--seed", seed, "The seed of the fault rules")->type_name("N");
     app.add_option("--linger", options.linger, "Exit this long after the last client")
         ->type_name("SECONDS");

@@ -38,9 +38,9 @@ void capture(const Target& target, const std::string& file, std::optional<double
     std::vector<Fd> stream;
     Fd daemon = target.connect();
     abi::call(daemon.get(), request, {}, &stream);
-    const Fd output(check(to_file ? ::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666)
-                                  : ::dup(STDOUT_FILENO),
-                          "write " + file));
+    const Fd output(check(
+        to_file ? ::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666) : ::dup(STDOUT_FILENO),
+        "write " + file));
 
     std::signal(SIGPIPE, SIG_IGN);
     const CaughtSignals signals{SIGINT, SIGTERM, SIGHUP};

@@ -53,7 +53,9 @@ private:
     template <class Value>
     static CLI::Option* add_value(CLI::App* command, const char* name, const char* kind,
                                   Value& value, const char* help) {
-        const auto given = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
+        const auto given = [](const std::string& text) {
+            return text.empty() ? "it is empty" : "";
+        };
         return command->add_option(name, value, help)->type_name(kind)->check(given);
     }
 
@@ -84,7 +86,8 @@ private:
         CLI::App* command = add_command(&app_, "run", "Run a program that sees uroce's devices",
                                         "run --explain -- ib_write_bw 127.0.0.1");
         DaemonOptions& daemon = run_.daemon;
-        add_value(command, "--device", "NAME", target_.device, "Show the program this device alone");
+        add_value(command, "--device", "NAME", target_.device,
+                  "Show the program this device alone");
         add_value(command, "--config", "FILE", daemon.config,
                   "Start a private daemon with the devices of this TOML file");
         add_value(command, "--interface", "IFACE", daemon.interface,
@@ -120,8 +123,9 @@ private:
     }
 
     void define_capture() {
-        CLI::App* command = add_command(&app_, "capture", "Record frames as pcapng until interrupted",
-                                        "capture | wireshark -k -i -");
+        CLI::App* command =
+            add_command(&app_, "capture", "Record frames as pcapng until interrupted",
+                        "capture | wireshark -k -i -");
         add_value(command, "file,-w", "FILE", file_, "Where to (default: standard output)");
         add_value(command, "--device", "NAME", target_.device, "Only this device's frames");
         add_value(command, "--duration", "SECONDS", seconds_, "Stop after this long")

@@ -63,7 +63,8 @@ Daemon hold_daemon(const Target& target, const DaemonOptions& options) {
     const std::string socket = target.socket_path();
     if (socket == abi::default_socket_path())
         return options.want_own_daemon()
-                   ? hold_on_demand(fmt::format("@uroce/private/{:016x}", random_number()), options, 0)
+                   ? hold_on_demand(fmt::format("@uroce/private/{:016x}", random_number()), options,
+                                    0)
                    : hold_on_demand(socket, {}, kDefaultLinger);
     if (options.want_own_daemon())
         fmt::print(stderr,

@@ -92,7 +92,8 @@ int supervise(const Fd& daemon, uint64_t run, const RunOptions& options,
     } catch (const Error&) {
         ::dprintf(STDERR_FILENO, "uroce: the daemon ended before the program\n");
     }
-    while (listener.take_one()) {}
+    while (listener.take_one()) {
+    }
     misuses = std::max<uint64_t>(misuses, listener.misuses().size());
     if (options.strict && misuses > 0) report(listener.misuses(), misuses);
 

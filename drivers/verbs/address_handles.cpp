@@ -67,12 +67,13 @@ UROCE_VERB int ibv_init_ah_from_wc(ibv_context* verbs, uint8_t port, ibv_wc* com
         if (!(completion->wc_flags & IBV_WC_GRH))
             context.reject(EINVAL, "ibv_init_ah_from_wc: the completion is not a datagram's");
         const wire::Envelope arrived = read_header(context, *grh);
-        *attributes = {.grh = {.flow_label = arrived.flow_label,
-                               .sgid_index = reply_gid(context, arrived, completion->dlid_path_bits),
-                               .hop_limit = arrived.hop_limit,
-                               .traffic_class = static_cast<uint8_t>(arrived.traffic_class & ~kEcnBits)},
-                       .is_global = 1,
-                       .port_num = port};
+        *attributes = {
+            .grh = {.flow_label = arrived.flow_label,
+                    .sgid_index = reply_gid(context, arrived, completion->dlid_path_bits),
+                    .hop_limit = arrived.hop_limit,
+                    .traffic_class = static_cast<uint8_t>(arrived.traffic_class & ~kEcnBits)},
+            .is_global = 1,
+            .port_num = port};
         wire::store_raw(attributes->grh.dgid.raw, arrived.source);
     });
     return error ? -1 : 0;

@@ -119,7 +119,8 @@ std::vector<Fd> Context::exchange(abi::Op op, std::span<const std::byte> request
     const std::scoped_lock lock(command_lock_);
     try {
         if (!is_dead())
-            return abi::exchange(connection_.get(), static_cast<uint32_t>(op), request, sent, reply);
+            return abi::exchange(connection_.get(), static_cast<uint32_t>(op), request, sent,
+                                 reply);
     } catch (const Error& error) {
         if (error.code() != ECONNRESET && error.code() != EPIPE) throw;
         mark_dead();

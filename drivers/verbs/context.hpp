@@ -36,15 +36,16 @@ public:
     explicit Context(Device& device);
     Context(const Context&) = delete;
     ~Context();
-    static Context& of(ibv_context* context) { return *static_cast<Context*>(verbs_get_ctx(context)); }
+    static Context& of(ibv_context* context) {
+        return *static_cast<Context*>(verbs_get_ctx(context));
+    }
 
     template <class Command>
     typename Command::Reply call(const Command& command, std::span<const int> sent = {},
                                  std::vector<Fd>* received = nullptr) {
         typename Command::Reply reply{};
-        std::vector<Fd> descriptors =
-            exchange(Command::kOp, std::as_bytes(std::span(&command, 1)), sent,
-                     std::as_writable_bytes(std::span(&reply, 1)));
+        std::vector<Fd> descriptors = exchange(Command::kOp, std::as_bytes(std::span(&command, 1)),
+                                               sent, std::as_writable_bytes(std::span(&reply, 1)));
         if (received) *received = std::move(descriptors);
         return reply;
     }

@@ -5,9 +5,9 @@
 namespace uroce::verbs {
 namespace {
 
-constexpr uint64_t kReadableFields = uint64_t{IBV_WC_STANDARD_FLAGS} | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |
-                                     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK |
-                                     IBV_WC_EX_WITH_CVLAN;
+constexpr uint64_t kReadableFields =
+    uint64_t{IBV_WC_STANDARD_FLAGS} | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP |
+    IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK | IBV_WC_EX_WITH_CVLAN;
 
 ibv_cq_ex* create_cq(ibv_context* verbs, ibv_cq_init_attr_ex* attributes) {
     return pointer_from([&]() -> ibv_cq_ex* {
@@ -16,8 +16,10 @@ ibv_cq_ex* create_cq(ibv_context* verbs, ibv_cq_init_attr_ex* attributes) {
         const uint32_t flags = mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? attributes->flags : 0;
         if (mask & ~(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD))
             context.reject(EINVAL, "ibv_create_cq_ex: comp_mask {:#x} has unknown bits", mask);
-        if ((attributes->wc_flags & ~kReadableFields) || (flags & ~IBV_CREATE_CQ_ATTR_SINGLE_THREADED))
-            context.reject(EOPNOTSUPP, "ibv_create_cq_ex: wc_flags {:#x} or flags {:#x} are unsupported",
+        if ((attributes->wc_flags & ~kReadableFields) ||
+            (flags & ~IBV_CREATE_CQ_ATTR_SINGLE_THREADED))
+            context.reject(EOPNOTSUPP,
+                           "ibv_create_cq_ex: wc_flags {:#x} or flags {:#x} are unsupported",
                            attributes->wc_flags, flags);
         if (attributes->comp_vector >= static_cast<uint32_t>(verbs->num_comp_vectors))
             context.reject(EINVAL, "ibv_create_cq: comp_vector is {}, outside 0 to {}",

@@ -25,7 +25,9 @@ struct Cq : ibv_cq_ex {
         uint32_t produced = 0;  // as last seen
         uint32_t consumed = 0;
 
-        abi::Cqe& at(uint32_t index) const { return *reinterpret_cast<abi::Cqe*>(ring.slot(index)); }
+        abi::Cqe& at(uint32_t index) const {
+            return *reinterpret_cast<abi::Cqe*>(ring.slot(index));
+        }
     };
 
     ibv_cq* verbs() { return ibv_cq_ex_to_cq(this); }

@@ -23,7 +23,9 @@ Device& remembered(const std::string& socket, const abi::ListDevices::Device& li
     device.node_type = IBV_NODE_CA;
     device.transport_type = IBV_TRANSPORT_IB;
     std::memcpy(device.name, listed.name, sizeof device.name);
-    const auto set = [](auto& field, const std::string& text) { text.copy(field, sizeof field - 1); };
+    const auto set = [](auto& field, const std::string& text) {
+        text.copy(field, sizeof field - 1);
+    };
     set(device.dev_name, fmt::format("uverbs{}", index));
     set(device.dev_path, fmt::format("/sys/class/infiniband_verbs/{}", device.dev_name));
     set(device.ibdev_path, fmt::format("/sys/class/infiniband/{}", device.name));

@@ -33,7 +33,8 @@ ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* a
         constexpr uint32_t kKnown =
             IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
         if (!attributes->pd || (attributes->comp_mask & ~kKnown))
-            Context::of(context).reject(EINVAL, "ibv_alloc_parent_domain: no PD, or a bad comp_mask");
+            Context::of(context).reject(EINVAL,
+                                        "ibv_alloc_parent_domain: no PD, or a bad comp_mask");
         Pd& wrapped = ours<Pd>(attributes->pd);
         Pd* parent = new Pd{{context, wrapped.handle}, &wrapped, attributes->td};
         ++wrapped.parent_domains;

@@ -147,7 +147,8 @@ void add_memory_ops(Context& context) {
     context.advise_mr = advise;
     context.alloc_dm = alloc_device_memory;
     context.free_dm = free_device_memory;
-    context.reg_dm_mr = [](ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsigned access) {
+    context.reg_dm_mr = [](ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length,
+                           unsigned access) {
         return register_region(pd, {pd->handle, dm->handle, access, offset, length});
     };
     context.context.ops.alloc_mw = alloc_window;
@@ -175,8 +176,8 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
     const int error = status_of([&] {
         Region& region = ours<Region>(verbs);
         Context& context = Context::of(region.context);
-        if (flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) || region.definition.device_memory ||
-            (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS)) ||
+        if (flags == 0 || (flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) ||
+            region.definition.device_memory || (access && !(flags & IBV_REREG_MR_CHANGE_ACCESS)) ||
             ((flags & IBV_REREG_MR_CHANGE_PD) && (!pd || pd->context != region.context)))
             context.reject(EINVAL, "ibv_rereg_mr: flags {:#x} do not fit the arguments", flags);
 
@@ -189,7 +190,8 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
             wanted.length = length;
         }
         check_memory(context, wanted);
-        region.lose_effect(context.call(abi::ReregisterRegion{region.handle, wanted}).payloads_carried);
+        region.lose_effect(
+            context.call(abi::ReregisterRegion{region.handle, wanted}).payloads_carried);
         region.take_effect(pd, wanted);
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;

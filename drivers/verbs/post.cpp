@@ -63,7 +63,8 @@ int draft_receives(Context& context, ReceiveRing& queue, ibv_recv_wr*& wr, abi::
     if (context.is_dead()) return EIO;
     if (const int error = context.consult(post)) return error;
     const auto is_full = [&] {
-        return queue.produced - queue.freed.load(std::memory_order_acquire) >= queue.ring.capacity();
+        return queue.produced - queue.freed.load(std::memory_order_acquire) >=
+               queue.ring.capacity();
     };
     for (; wr; wr = wr->next) {
         if (post == abi::Post::srq_receive && is_full())
@@ -77,7 +78,8 @@ int draft_receives(Context& context, ReceiveRing& queue, ibv_recv_wr*& wr, abi::
                                   wr->num_sge, queue.max_sge);
         auto* wqe = reinterpret_cast<abi::ReceiveWqe*>(queue.ring.slot(queue.produced++));
         *wqe = {wr->wr_id, count};
-        for (uint32_t i = 0; i < count; ++i) reinterpret_cast<ibv_sge*>(wqe + 1)[i] = wr->sg_list[i];
+        for (uint32_t i = 0; i < count; ++i)
+            reinterpret_cast<ibv_sge*>(wqe + 1)[i] = wr->sg_list[i];
     }
     return 0;
 }
@@ -101,7 +103,8 @@ int post_receives(ibv_qp* verbs, ibv_recv_wr* wr, ibv_recv_wr** bad) {
 int post_shared_receives(ibv_srq* verbs, ibv_recv_wr* wr, ibv_recv_wr** bad) {
     ReceiveRing& queue = ours<Srq>(verbs).receives;
     const std::scoped_lock lock(queue.lock);
-    const int error = draft_receives(Context::of(verbs->context), queue, wr, abi::Post::srq_receive);
+    const int error =
+        draft_receives(Context::of(verbs->context), queue, wr, abi::Post::srq_receive);
     queue.ring.header().produced.store(queue.produced, std::memory_order_release);
     if (error) *bad = wr;
     return error;

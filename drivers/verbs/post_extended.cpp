@@ -48,7 +48,9 @@ void set_sges(ibv_qp_ex* qp, size_t count, const ibv_sge* sges) {
 }
 
 void set_inline(ibv_qp_ex* qp, size_t count, const ibv_data_buf* buffers) {
-    amend(qp, [&](const SendBuilder& builder) { return builder.set_inline(std::span(buffers, count)); });
+    amend(qp, [&](const SendBuilder& builder) {
+        return builder.set_inline(std::span(buffers, count));
+    });
 }
 
 }  // namespace
@@ -72,7 +74,8 @@ void add_extended_ops(Qp& qp) {
     qp.wr_rdma_write_imm = [](Ex ex, uint32_t key, uint64_t address, __be32 immediate) {
         begin(ex, IBV_WR_RDMA_WRITE_WITH_IMM, immediate, {address, key});
     };
-    qp.wr_atomic_cmp_swp = [](Ex ex, uint32_t key, uint64_t address, uint64_t compare, uint64_t swap) {
+    qp.wr_atomic_cmp_swp = [](Ex ex, uint32_t key, uint64_t address, uint64_t compare,
+                              uint64_t swap) {
         begin(ex, IBV_WR_ATOMIC_CMP_AND_SWP, 0, {address, key, swap, compare});
     };
     qp.wr_atomic_fetch_add = [](Ex ex, uint32_t key, uint64_t address, uint64_t add) {
@@ -96,7 +99,8 @@ void add_extended_ops(Qp& qp) {
         set_inline(ex, 1, &buffer);
     };
     qp.wr_set_ud_addr = [](Ex ex, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
-        amend(ex, [&](const SendBuilder& builder) { return builder.set_destination(ah, qpn, qkey); });
+        amend(ex,
+              [&](const SendBuilder& builder) { return builder.set_destination(ah, qpn, qkey); });
     };
     qp.wr_set_xrc_srqn = [](Ex ex, uint32_t number) {
         amend(ex, [&](const SendBuilder& builder) {

@@ -24,7 +24,9 @@ void check_request(Context& context, const ibv_qp_init_attr_ex& wanted) {
                                     IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
     const uint32_t mask = wanted.comp_mask;
     if ((mask & ~kSupported) || ((mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && wanted.create_flags))
-        context.reject(EOPNOTSUPP, "ibv_create_qp_ex: comp_mask {:#x} or create_flags ask for an offload", mask);
+        context.reject(EOPNOTSUPP,
+                       "ibv_create_qp_ex: comp_mask {:#x} or create_flags ask for an offload",
+                       mask);
     if ((mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
         (wanted.send_ops_flags & ~uint64_t{opcodes_of(wanted.qp_type)}))
         context.reject(EOPNOTSUPP, "ibv_create_qp_ex: this QP type lacks send_ops_flags {:#x}",
@@ -56,11 +58,11 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
             base.recv_cq = wanted->recv_cq;
             base.srq = wanted->srq;
         }
-        const auto reply = context.call(abi::CreateQp{
-            wanted->qp_type, context.handle_of(base.pd), xrcd ? ours<Xrcd>(xrcd).handle : 0,
-            context.handle_of(base.send_cq), context.handle_of(base.recv_cq),
-            context.handle_of(base.srq), wanted->cap, wanted->sq_sig_all != 0,
-            reinterpret_cast<uint64_t>(qp.get())});
+        const auto reply = context.call(
+            abi::CreateQp{wanted->qp_type, context.handle_of(base.pd),
+                          xrcd ? ours<Xrcd>(xrcd).handle : 0, context.handle_of(base.send_cq),
+                          context.handle_of(base.recv_cq), context.handle_of(base.srq), wanted->cap,
+                          wanted->sq_sig_all != 0, reinterpret_cast<uint64_t>(qp.get())});
 
         base.handle = reply.handle;
         base.qp_num = reply.qpn;
@@ -86,7 +88,8 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
 
 ibv_qp* open_qp(ibv_context* verbs, ibv_qp_open_attr* wanted) {
     return pointer_from([&] {
-        constexpr uint32_t kNeeded = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+        constexpr uint32_t kNeeded =
+            IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
         Context& context = Context::of(verbs);
         if ((wanted->comp_mask & kNeeded) != kNeeded || wanted->qp_type != IBV_QPT_XRC_RECV)
             context.reject(EINVAL, "ibv_open_qp: it needs a number, a domain and IBV_QPT_XRC_RECV");
@@ -119,8 +122,8 @@ void add_qp_ops(Context& context) {
 }
 
 UROCE_VERB ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
-    ibv_qp_init_attr_ex extended{wanted->qp_context, wanted->send_cq,    wanted->recv_cq,
-                                 wanted->srq,        wanted->cap,        wanted->qp_type,
+    ibv_qp_init_attr_ex extended{wanted->qp_context, wanted->send_cq,     wanted->recv_cq,
+                                 wanted->srq,        wanted->cap,         wanted->qp_type,
                                  wanted->sq_sig_all, IBV_QP_INIT_ATTR_PD, pd};
     ibv_qp* qp = create_qp(pd->context, &extended);
     wanted->cap = extended.cap;
@@ -137,8 +140,9 @@ UROCE_VERB int ibv_modify_qp(ibv_qp* verbs, ibv_qp_attr* attributes, int mask) {
         Qp& qp = ours<Qp>(verbs);
         abi::ModifyQp request{verbs->handle, static_cast<uint32_t>(mask)};
         // An old program's structure ends before the rate limit.
-        std::memcpy(&request.attributes, attributes,
-                    mask & IBV_QP_RATE_LIMIT ? sizeof *attributes : offsetof(ibv_qp_attr, rate_limit));
+        std::memcpy(
+            &request.attributes, attributes,
+            mask & IBV_QP_RATE_LIMIT ? sizeof *attributes : offsetof(ibv_qp_attr, rate_limit));
         qp.owner->call(request);
         if (!(mask & IBV_QP_STATE)) return;
         verbs->state = attributes->qp_state;
@@ -164,7 +168,8 @@ UROCE_VERB int ibv_query_qp(ibv_qp* verbs, ibv_qp_attr* attributes, int mask,
 
 // Packets land in order and a WRITE's last word last, but within a packet one block copy stores
 // its bytes in any order.
-UROCE_VERB int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, uint32_t /*flags*/) {
+UROCE_VERB int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/,
+                                          uint32_t /*flags*/) {
     return 0;
 }
 
@@ -177,7 +182,8 @@ UROCE_VERB int ibv_destroy_qp(ibv_qp* verbs) {
             const std::scoped_lock lock(cq.lock);
             cq.qps.erase(&qp);
         });
-        await_acknowledgements(verbs->mutex, verbs->cond, verbs->events_completed, read.async_events);
+        await_acknowledgements(verbs->mutex, verbs->cond, verbs->events_completed,
+                               read.async_events);
         delete &qp;
     });
 }

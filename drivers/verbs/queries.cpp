@@ -55,7 +55,8 @@ UROCE_VERB int ibv_query_device(ibv_context* context, ibv_device_attr* attribute
                         sizeof *attributes);
 }
 
-UROCE_VERB int ibv_query_port(ibv_context* context, uint8_t port, _compat_ibv_port_attr* attributes) {
+UROCE_VERB int ibv_query_port(ibv_context* context, uint8_t port,
+                              _compat_ibv_port_attr* attributes) {
     return query_port(context, port, reinterpret_cast<ibv_port_attr*>(attributes),
                       offsetof(ibv_port_attr, port_cap_flags2));
 }

@@ -31,7 +31,8 @@ public:
         const uint64_t offset = sge.addr - entry.iova;
         const uint64_t length = entry.length;
         const uint8_t* address = entry.address;
-        if (entry.key != sge.lkey || offset > length || sge.length > length - offset) return nullptr;
+        if (entry.key != sge.lkey || offset > length || sge.length > length - offset)
+            return nullptr;
         return address + offset;
     }
 

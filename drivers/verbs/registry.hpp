@@ -6,8 +6,8 @@
 
 #include <array>
 #include <atomic>
-#include <set>
 #include <mutex>
+#include <set>
 
 #include "verbs/context.hpp"
 

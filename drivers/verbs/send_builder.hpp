@@ -52,8 +52,8 @@ public:
 
     int set_sges(std::span<const ibv_sge> sges) const {
         if (sges.size() > qp_.capacities.max_send_sge)
-            return refuse(EINVAL, "num_sge is {}, above max_send_sge {}", static_cast<int>(sges.size()),
-                          qp_.capacities.max_send_sge);
+            return refuse(EINVAL, "num_sge is {}, above max_send_sge {}",
+                          static_cast<int>(sges.size()), qp_.capacities.max_send_sge);
         abi::SendWqe& request = wqe();
         auto* list = reinterpret_cast<ibv_sge*>(&request + 1);
         uint64_t length = 0;
@@ -74,7 +74,8 @@ public:
     int set_inline(std::span<const Buffer> buffers) const {
         abi::SendWqe& request = wqe();
         uint64_t length = 0;
-        for (const Buffer& buffer : buffers) length += std::min<uint64_t>(buffer.length, UINT32_MAX);
+        for (const Buffer& buffer : buffers)
+            length += std::min<uint64_t>(buffer.length, UINT32_MAX);
         if (length > qp_.capacities.max_inline_data || !gathers())
             return refuse(EINVAL, "{} bytes are inline; max_inline_data is {}", length,
                           gathers() ? qp_.capacities.max_inline_data : 0);
@@ -106,8 +107,8 @@ public:
     }
 
     void publish_and_unlock() const {
-        const bool ring = qp_.drafted != qp_.posted &&
-                          qp_.sends.publish_needs_doorbell(qp_.posted = qp_.drafted);
+        const bool ring =
+            qp_.drafted != qp_.posted && qp_.sends.publish_needs_doorbell(qp_.posted = qp_.drafted);
         qp_.send_lock.unlock();
         if (ring) qp_.owner->ring(qp_.worker, qp_.qp_base.qp_num);
     }

@@ -22,10 +22,10 @@ ibv_srq* create_srq(ibv_context* verbs, ibv_srq_init_attr_ex* wanted) {
             context.reject(EINVAL, "ibv_create_srq_ex: it needs a PD, and for XRC a domain and CQ");
 
         auto srq = std::make_unique<Srq>();
-        const auto reply = context.call(abi::CreateSrq{
-            context.handle_of(wanted->pd), xrc ? ours<Xrcd>(wanted->xrcd).handle : 0,
-            xrc ? context.handle_of(wanted->cq) : 0, wanted->attr,
-            reinterpret_cast<uint64_t>(srq.get())});
+        const auto reply = context.call(
+            abi::CreateSrq{context.handle_of(wanted->pd), xrc ? ours<Xrcd>(wanted->xrcd).handle : 0,
+                           xrc ? context.handle_of(wanted->cq) : 0, wanted->attr,
+                           reinterpret_cast<uint64_t>(srq.get())});
         srq->context = verbs;
         srq->srq_context = wanted->srq_context;
         srq->pd = wanted->pd;
@@ -61,8 +61,9 @@ UROCE_VERB int ibv_modify_srq(ibv_srq* verbs, ibv_srq_attr* attributes, int mask
     return status_of([&] {
         Srq& srq = ours<Srq>(verbs);
         const std::scoped_lock lock(srq.receives.lock);
-        const auto reply = Context::of(srq.context)
-                               .call(abi::ModifySrq{srq.handle, static_cast<uint32_t>(mask), *attributes});
+        const auto reply =
+            Context::of(srq.context)
+                .call(abi::ModifySrq{srq.handle, static_cast<uint32_t>(mask), *attributes});
         adopt(srq, reply);
         if (mask & IBV_SRQ_MAX_WR) attributes->max_wr = reply.attributes.max_wr;
     });

@@ -81,7 +81,8 @@ UROCE_INTERPOSE(void*, mmap, (void* at, size_t size, int rights, int flags, int 
     return next_mmap(at, size, rights, flags, fd, offset);
 }
 
-UROCE_INTERPOSE(void*, mmap64, (void* at, size_t size, int rights, int flags, int fd, off_t offset)) {
+UROCE_INTERPOSE(void*, mmap64,
+                (void* at, size_t size, int rights, int flags, int fd, off_t offset)) {
     return our_mmap(at, size, rights, flags, fd, offset);
 }
 

@@ -181,13 +181,20 @@ private:
 };
 
 const std::map<std::string, std::string (Probe::*)(const Arguments&)> kCommands{
-    {"create_ah", &Probe::create_ah},   {"reply_ah", &Probe::reply_ah},
-    {"query_ah", &Probe::query_ah},     {"destroy_ah", &Probe::destroy_ah},
-    {"create_qp", &Probe::create_qp},   {"connect", &Probe::connect},
-    {"arm", &Probe::arm},               {"migrate", &Probe::migrate},
-    {"query_path", &Probe::query_path}, {"attach", &Probe::attach},
-    {"send", &Probe::send},             {"sent", &Probe::sent},
-    {"receive", &Probe::receive},       {"event", &Probe::event},
+    {"create_ah", &Probe::create_ah},
+    {"reply_ah", &Probe::reply_ah},
+    {"query_ah", &Probe::query_ah},
+    {"destroy_ah", &Probe::destroy_ah},
+    {"create_qp", &Probe::create_qp},
+    {"connect", &Probe::connect},
+    {"arm", &Probe::arm},
+    {"migrate", &Probe::migrate},
+    {"query_path", &Probe::query_path},
+    {"attach", &Probe::attach},
+    {"send", &Probe::send},
+    {"sent", &Probe::sent},
+    {"receive", &Probe::receive},
+    {"event", &Probe::event},
     {"query_gid", &Probe::query_gid},
 };
 

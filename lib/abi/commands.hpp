@@ -153,12 +153,12 @@ struct Report {
 
 // What a `fail` rule can name.
 inline constexpr std::string_view kFallibleVerbs[] = {
-    "post_send",  "post_recv",  "post_srq_recv", "open_device",  "query_device",
-    "query_port", "alloc_pd",   "reg_mr",        "rereg_mr",     "alloc_mw",
-    "alloc_dm",   "open_xrcd",  "create_cq",     "resize_cq",    "create_comp_channel",
-    "create_srq", "modify_srq", "create_qp",     "open_qp",      "modify_qp",
-    "query_qp",   "create_ah",  "attach_mcast",  "dealloc_pd",   "dereg_mr",
-    "destroy_cq", "destroy_srq", "destroy_qp",   "destroy_ah",
+    "post_send",  "post_recv",   "post_srq_recv", "open_device", "query_device",
+    "query_port", "alloc_pd",    "reg_mr",        "rereg_mr",    "alloc_mw",
+    "alloc_dm",   "open_xrcd",   "create_cq",     "resize_cq",   "create_comp_channel",
+    "create_srq", "modify_srq",  "create_qp",     "open_qp",     "modify_qp",
+    "query_qp",   "create_ah",   "attach_mcast",  "dealloc_pd",  "dereg_mr",
+    "destroy_cq", "destroy_srq", "destroy_qp",    "destroy_ah",
 };
 
 // The first of those, which need no command otherwise.

@@ -87,7 +87,8 @@ void Ports::check_free(const Id& id, const Endpoint& local, bool sharing) const 
             other->owner.uid == id.owner.uid
                 ? fmt::format("process {} holds {}", other->owner.pid, other->local.to_string())
                 : "another user holds the port";
-        fail(by_wildcard ? EADDRNOTAVAIL : EADDRINUSE, "{} is in use: {}", local.to_string(), holder);
+        fail(by_wildcard ? EADDRNOTAVAIL : EADDRINUSE, "{} is in use: {}", local.to_string(),
+             holder);
     }
 }
 

@@ -58,7 +58,9 @@ private:
 struct SharedRing {
     SharedRing() = default;
     SharedRing(Arena& arena, uint32_t entries, uint32_t stride);
-    abi::Ring view() const { return layout.capacity ? abi::Ring(block.data(), layout) : abi::Ring(); }
+    abi::Ring view() const {
+        return layout.capacity ? abi::Ring(block.data(), layout) : abi::Ring();
+    }
 
     abi::RingLayout layout{};
     Arena::Block block;

@@ -88,7 +88,8 @@ void Context::check_room(Kind kind) const {
 
 abi::Handle Context::add(std::shared_ptr<Object> object) {
     const auto taken = [&](const auto& objects) { return objects.contains(last_handle_); };
-    while (++last_handle_ == 0 || std::ranges::any_of(objects_, taken)) {}
+    while (++last_handle_ == 0 || std::ranges::any_of(objects_, taken)) {
+    }
     objects_[static_cast<size_t>(object->kind)][last_handle_] = std::move(object);
     return last_handle_;
 }

@@ -63,7 +63,8 @@ uint32_t new_key(Device& device) {
 }
 
 void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t most) {
-    if (access & ~kKnownAccess) fail(EINVAL, "access has unknown bits {:#x}", access & ~kKnownAccess);
+    if (access & ~kKnownAccess)
+        fail(EINVAL, "access has unknown bits {:#x}", access & ~kKnownAccess);
     if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
         !(access & IBV_ACCESS_LOCAL_WRITE))
         fail(EINVAL, "remote write or atomic access needs IBV_ACCESS_LOCAL_WRITE as well");
@@ -141,8 +142,8 @@ abi::Locate::Reply handle(Call& call, const abi::Locate& request) {
         {context.get<Pd>(request.pd)->id}, range.lkey, range.addr, range.length,
         request.for_writing ? IBV_ACCESS_LOCAL_WRITE : 0);
     if (!found)
-        fail(EFAULT, "lkey {:#x} does not give this PD that access to {} bytes at {:#x}", range.lkey,
-             range.length, range.addr);
+        fail(EFAULT, "lkey {:#x} does not give this PD that access to {} bytes at {:#x}",
+             range.lkey, range.length, range.addr);
     if (!found.on_demand) fail(EINVAL, "MR {:#x} lacks IBV_ACCESS_ON_DEMAND", range.lkey);
     return {found.place.address};
 }

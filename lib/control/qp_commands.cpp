@@ -75,7 +75,8 @@ void add_send_queue(Context& context, QpHandle& qp, const abi::CreateQp& request
                                             wanted.max_inline_data, limits.max_inline_data));
 
     granted.max_send_sge = std::max(wanted.max_send_sge, 1U);
-    const size_t body = std::max<size_t>(granted.max_send_sge * sizeof(ibv_sge), wanted.max_inline_data);
+    const size_t body =
+        std::max<size_t>(granted.max_send_sge * sizeof(ibv_sge), wanted.max_inline_data);
     const uint32_t lines = (sizeof(abi::SendWqe) + body - 1) / abi::kCacheLine + 1;
     const uint32_t stride = std::max<uint32_t>(lines * abi::kCacheLine, kSmallestSendStride);
     qp.pd = context.get<Pd>(request.pd);

@@ -185,8 +185,9 @@ abi::CreateSrq::Reply handle(Call& call, const abi::CreateSrq& request) {
 }
 
 abi::CreateSrq::Reply handle(Call& call, const abi::ModifySrq& request) {
-    return call.context().get<Srq>(request.srq)->modify(request.srq, request.mask,
-                                                        request.attributes);
+    return call.context()
+        .get<Srq>(request.srq)
+        ->modify(request.srq, request.mask, request.attributes);
 }
 
 abi::Created handle(Call& call, const abi::OpenXrcd& request) {

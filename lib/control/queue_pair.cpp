@@ -67,7 +67,8 @@ void QueuePair::remove_listener(const EventSource& events) {
 
 void QueuePair::modify(const ibv_qp_attr& attributes, uint32_t mask) {
     // The worker checks again, but a wrong call should not wait for a neighbor first.
-    transport::check_modify(qp.number, qp.type(), qp.state(), attributes, mask, device.active_mtu());
+    transport::check_modify(qp.number, qp.type(), qp.state(), attributes, mask,
+                            device.active_mtu());
     const uint64_t most_reads = device.limits().max_qp_rd_atom;
     if (mask & IBV_QP_MAX_QP_RD_ATOMIC)
         check_at_most("max_rd_atomic", attributes.max_rd_atomic, "max_qp_rd_atom", most_reads);
@@ -117,7 +118,8 @@ void QueuePair::note_connection(const transport::Modification& change) {
 
 ibv_qp_attr QueuePair::query() {
     ibv_qp_attr attributes{};
-    device.on_worker(qp.worker, [&](transport::Engine&) { attributes = transport::Engine::query(qp); });
+    device.on_worker(qp.worker,
+                     [&](transport::Engine&) { attributes = transport::Engine::query(qp); });
     return attributes;
 }
 

@@ -145,8 +145,8 @@ void Server::forget(Session& session) {
 
 Time Server::tick(Time now) {
     const bool wanted = options_.linger && std::ranges::any_of(sessions, [](const auto& entry) {
-        return entry.second->keeps_daemon_alive();
-    });
+                            return entry.second->keeps_daemon_alive();
+                        });
     if (wanted) idle_deadline_ = kNever;
     if (!wanted && options_.linger && idle_deadline_ == kNever)
         idle_deadline_ = now + *options_.linger;

@@ -85,8 +85,9 @@ Json status_of(const CmService& service, const Viewer& viewer) {
     Json listeners = Json::array();
     for (const cm::Census::Listener& listener : census.listeners)
         if (viewer.may_see(owner_of(listener.owner)))
-            listeners.push_back(
-                {{"address", listener.address.to_string()}, {"port_space", listener.port_space}, {"pid", listener.owner.pid}});
+            listeners.push_back({{"address", listener.address.to_string()},
+                                 {"port_space", listener.port_space},
+                                 {"pid", listener.owner.pid}});
     const cm::Counters& counters = census.counters;
     return {{"channels", census.channels},
             {"ids", census.ids},
@@ -120,9 +121,10 @@ std::string status_json(Server& server, const Viewer& viewer) {
     for (const auto& [rule, hits] : services.faults.hits_by_rule())
         status["faults"].push_back({{"rule", rule}, {"hits", hits}});
     for (const auto& [time, owner, text] : services.explanations.recent(viewer))
-        status["explanations"].push_back({{"age_s", (Clock::now() - time) / std::chrono::seconds(1)},
-                                          {"pid", owner.pid ? Json(owner.pid) : Json()},
-                                          {"text", text}});
+        status["explanations"].push_back(
+            {{"age_s", (Clock::now() - time) / std::chrono::seconds(1)},
+             {"pid", owner.pid ? Json(owner.pid) : Json()},
+             {"text", text}});
     return status.dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 

@@ -33,8 +33,7 @@ bool matches(const Rule& rule, const wire::Packet& packet, const Connection* con
 bool Injector::Active::is_due() {
     const bool chosen = rule.rate == 1 || static_cast<double>(random() >> 11) * 0x1p-53 < rule.rate;
     // With nth alone, that one. With a count, rate or time as well, those from the nth on.
-    const bool open_ended =
-        !rule.nth || rule.rate < 1 || rule.has_lifetime();
+    const bool open_ended = !rule.nth || rule.rate < 1 || rule.has_lifetime();
     return ++matches >= rule.nth.value_or(1) && chosen &&
            hits < rule.count.value_or(open_ended ? UINT64_MAX : 1);
 }
@@ -89,8 +88,9 @@ void Injector::forget(const Connection& connection) {
 
 const Connection* Injector::find(const wire::Packet& packet, std::string_view device,
                                  bool leaving) const {
-    const auto found = connections_.find({device, leaving ? packet.envelope.destination : wire::Gid{},
-                                          value(packet.headers.destination_qp)});
+    const auto found =
+        connections_.find({device, leaving ? packet.envelope.destination : wire::Gid{},
+                           value(packet.headers.destination_qp)});
     return found == connections_.end() ? nullptr : found->second;
 }
 
@@ -110,8 +110,8 @@ std::optional<Hit> Injector::judge(const wire::Packet& packet, std::string_view 
         if (active.hits++ == 0 && rule.has_lifetime()) active.end = now + *rule.time;
         uint32_t own_qp = value(leaving ? packet.headers.source_qp : packet.headers.destination_qp);
         if (connection) own_qp = connection->qpn;
-        hit = {rule.action, rule.effect_time(),
-               rule.qpn.value_or(own_qp), active.random(), rule.text};
+        hit = {rule.action, rule.effect_time(), rule.qpn.value_or(own_qp), active.random(),
+               rule.text};
     }
     return hit;
 }

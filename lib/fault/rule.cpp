@@ -108,9 +108,9 @@ std::bitset<256> parse_opcodes(std::string_view text) {
 std::string parse_verb(std::string_view text) {
     std::vector<Word<bool>> verbs;
     for (const std::string_view verb : abi::kFallibleVerbs) verbs.emplace_back(verb, true);
-    return std::string(
-        look_up(verbs, text.substr(folded(text).starts_with("ibv-") ? 4 : 0), "a verb that can fail")
-            .first);
+    return std::string(look_up(verbs, text.substr(folded(text).starts_with("ibv-") ? 4 : 0),
+                               "a verb that can fail")
+                           .first);
 }
 
 enum Scope : uint8_t { kFrames = 1, kCalls = 2, kLimits = 4 };

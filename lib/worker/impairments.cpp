@@ -86,7 +86,8 @@ void Impairments::record(const Journey& journey, std::string_view comment) const
     is_from_outside(journey.frame) = false;
 }
 
-std::optional<Impairments::HeldFrames::iterator> Impairments::hold(const Journey& journey, Time until) {
+std::optional<Impairments::HeldFrames::iterator> Impairments::hold(const Journey& journey,
+                                                                   Time until) {
     if (held_.size() < kMostHeld) return held_.emplace(until, journey);
     ++counters_[journey.target ? Counter::tx_drop_overload : Counter::rx_drop_overload];
     free_frame(journey.frame);

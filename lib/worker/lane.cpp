@@ -45,8 +45,8 @@ void Lane::ring(uint32_t qp_index) {
 }
 
 bool Lane::has_work() {
-    return engine_.has_ready() || engine_.frames().size() > 0 ||
-           arrived_.size() > 0 || leaving_.size() > 0 || !inbox_.empty() || !outbox_.empty();
+    return engine_.has_ready() || engine_.frames().size() > 0 || arrived_.size() > 0 ||
+           leaving_.size() > 0 || !inbox_.empty() || !outbox_.empty();
 }
 
 void Lane::set_members(const wire::Gid& group, GroupMembers members) {

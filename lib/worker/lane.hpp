@@ -59,7 +59,7 @@ private:
     Outcome dispatch_multicast(rte_mbuf* frame, const wire::Packet& packet, uint8_t gid_index,
                                bool handed_over);
     Outcome to_control(FrameRing& ring, rte_mbuf* frame);
-    bool hand_over(unsigned worker, FrameRing Lane::*ring, rte_mbuf* frame);
+    bool hand_over(unsigned worker, FrameRing Lane::* ring, rte_mbuf* frame);
     bool accept(rte_mbuf* frame, const wire::Packet& packet);
     void deliver_and_record(transport::Qp& qp, rte_mbuf* frame, const wire::Packet& packet,
                             uint8_t gid_index);

@@ -149,7 +149,7 @@ Lane::Outcome Lane::to_control(FrameRing& ring, rte_mbuf* frame) {
     return Outcome::finished;
 }
 
-bool Lane::hand_over(unsigned worker, FrameRing Lane::*ring, rte_mbuf* frame) {
+bool Lane::hand_over(unsigned worker, FrameRing Lane::* ring, rte_mbuf* frame) {
     workers_to_wake_ |= 1U << worker;
     return (nic_.lanes[worker]->*ring).push(frame);
 }

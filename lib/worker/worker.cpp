@@ -127,9 +127,7 @@ void Worker::call(const std::function<void()>& function) {
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
-bool Worker::has_work() const {
-    return std::ranges::any_of(lanes_, &Lane::has_work);
-}
+bool Worker::has_work() const { return std::ranges::any_of(lanes_, &Lane::has_work); }
 
 Time Worker::next_deadline() const {
     Time deadline = kNever;
@@ -139,7 +137,8 @@ Time Worker::next_deadline() const {
 
 void Worker::sleep(Duration idle) {
     std::array<epoll_event, 64> stale;
-    while (::epoll_wait(events_.get(), stale.data(), stale.size(), 0) == int{stale.size()}) {}
+    while (::epoll_wait(events_.get(), stale.data(), stale.size(), 0) == int{stale.size()}) {
+    }
     for (Lane* lane : lanes_) lane->engine().stop_watching();
     set_asleep(true);
 

@@ -70,7 +70,8 @@ TEST_CASE("every key is read") {
         .vendor_id = 0x2c9,
         .part_id = 4119,
     };
-    CHECK(read(kFull) == Config{Idle::poll, {left, {.name = "uroce1", .interface = "eth0.100"}}});
+    CHECK(read(kFull) == Config{.idle = Idle::poll,
+                                .devices = {left, {.name = "uroce1", .interface = "eth0.100"}}});
 }
 
 TEST_CASE("a file without devices gives the default device") {
