@@ -190,8 +190,9 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
             wanted.length = length;
         }
         check_memory(context, wanted);
-        region.lose_effect(
-            context.call(abi::ReregisterRegion{region.handle, wanted}).payloads_carried);
+        const abi::ReregisterRegion request{region.handle, wanted,
+                                            !(flags & IBV_REREG_MR_CHANGE_TRANSLATION)};
+        region.lose_effect(context.call(request).payloads_carried);
         region.take_effect(pd, wanted);
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;

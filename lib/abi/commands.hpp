@@ -305,6 +305,7 @@ struct ReregisterRegion {
     static constexpr Op kOp = Op::reregister_region;
     Handle region;
     RegisterRegion attributes;
+    uint8_t same_memory;  // so what it has lost stays lost
     struct Reply {
         uint8_t payloads_carried;  // as for Destroy
     };

@@ -54,6 +54,7 @@ struct Region : KeyOwner {
     uint32_t value = 0;
     std::shared_ptr<memory::AddressSpace> space;
     std::shared_ptr<DeviceMemory> device_memory;
+    std::shared_ptr<memory::DeadRanges> dead;
 };
 
 // The low byte varies too, so that a key that is off by one finds nothing.
@@ -76,7 +77,8 @@ void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t 
 }
 
 // Gives the region a new key object. Returns whether completions may still owe the old one bytes.
-bool define(Call& call, Region& region, const abi::RegisterRegion& request) {
+bool define(Call& call, Region& region, const abi::RegisterRegion& request,
+            std::shared_ptr<memory::DeadRanges> dead = nullptr) {
     Context& context = call.context();
     const uint32_t access = request.access & ~IBV_ACCESS_OPTIONAL_RANGE;
     check_region(request, access, context.device.limits().max_mr_size);
@@ -98,10 +100,12 @@ bool define(Call& call, Region& region, const abi::RegisterRegion& request) {
     }
 
     auto key = std::make_unique<memory::Key>(memory::KeyKind::region, pd->id, grant);
+    key->set_dead_ranges(dead.get());
     if (region.key) region.check_idle();
     context.device.tables().keys.insert(*key);
     if (region.key) context.device.services.await_workers();
     std::swap(region.key, key);
+    region.dead = std::move(dead);
     region.pd = std::move(pd);
     region.space = std::move(space);
     region.device_memory = std::move(device_memory);
@@ -126,12 +130,21 @@ abi::Keyed handle(Call& call, const abi::RegisterRegion& request) {
 }
 
 abi::ReregisterRegion::Reply handle(Call& call, const abi::ReregisterRegion& request) {
-    return {define(call, *call.context().get<Region>(request.region), request.attributes)};
+    const auto region = call.context().get<Region>(request.region);
+    return {
+        define(call, *region, request.attributes, request.same_memory ? region->dead : nullptr)};
 }
 
 abi::ForgetMemory::Reply handle(Call& call, const abi::ForgetMemory& request) {
     const auto region = call.context().get<Region>(request.region);
+    if (request.length == 0 || request.length > ~request.address)
+        fail(EINVAL, "{} bytes at {:#x} are no range of memory", request.length, request.address);
+    auto dead = std::make_shared<memory::DeadRanges>();
+    if (region->dead) *dead = *region->dead;
+    dead->add(request.address, request.address + request.length);
+    region->key->set_dead_ranges(dead.get());
     region->device.services.await_workers();
+    region->dead = std::move(dead);
     return {region->key->payload_carried};
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "base/fd.hpp"
+#include "base/time.hpp"
 #include "memory/address_space.hpp"
 
 namespace uroce::memory {
@@ -13,7 +14,7 @@ namespace uroce::memory {
 // that it lacks, and otherwise through the /proc/self/mem that it opened itself.
 class ProcessMemory final : public AddressSpace {
 public:
-    // Throws if neither way can read the byte at `probe_address`.
+    // Throws if neither way can read the byte at `probe_address`. A PID of 0 is unknown.
     ProcessMemory(const ucred& process, Fd memory_file, uint64_t probe_address);
 
     size_t transfer(Direction direction, std::span<const iovec> local,
@@ -23,12 +24,16 @@ public:
     void revoke() { revoked_ = true; }
 
 private:
-    bool can_read(uint64_t address);
+    bool can_read();
+    bool is_same_program();
     size_t transfer_by_file(Direction direction, std::span<const iovec> local,
                             std::span<const iovec> remote) const;
 
     pid_t pid_;
     Fd file_;
+    uint64_t probe_address_;
+    bool by_pid_;
+    std::atomic<Time> vouched_until_{};
     std::atomic<bool> revoked_ = false;
 };
 
