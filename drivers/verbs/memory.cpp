@@ -38,12 +38,15 @@ struct Region : ibv_mr {
 struct DeviceMemory : ibv_dm {
     using Base = ibv_dm;
 
-    // Null if the range does not fit.
-    uint8_t* at(uint64_t offset, size_t size) const {
-        if (offset <= length && size <= length - offset) return bytes + offset;
-        Context::of(context).refuse(EFAULT, "{} bytes at {} lie outside device memory of {} bytes",
-                                    size, offset, length);
-        return nullptr;
+    // 0 or the error. As on a ConnectX, copies go by whole words.
+    int check_copy(uint64_t offset, size_t size) const {
+        Context& owner = Context::of(context);
+        if (offset > length || size > length - offset)
+            return owner.refuse(EFAULT, "{} bytes at {} lie outside device memory of {} bytes",
+                                size, offset, length);
+        if ((offset | size) % sizeof(uint32_t) == 0) return 0;
+        return owner.refuse(EINVAL, "{} bytes at {} of device memory: both must be multiples of 4",
+                            size, offset);
     }
 
     uint8_t* bytes = nullptr;
@@ -120,13 +123,17 @@ ibv_dm* alloc_device_memory(ibv_context* verbs, ibv_alloc_dm_attr* attributes) {
         if (attributes->comp_mask || attributes->log_align_req > kLargestAlignment)
             context.reject(EINVAL, "ibv_alloc_dm: comp_mask is not 0, or the alignment is over 64");
         const auto reply = context.call(abi::AllocDeviceMemory{attributes->length});
-        const auto write = [](ibv_dm* memory, uint64_t offset, const void* from, size_t size) {
-            uint8_t* to = ours<DeviceMemory>(memory).at(offset, size);
-            return to ? std::memcpy(to, from, size), 0 : EFAULT;
+        const auto write = [](ibv_dm* dm, uint64_t offset, const void* from, size_t size) {
+            const auto& memory = ours<DeviceMemory>(dm);
+            const int error = memory.check_copy(offset, size);
+            if (!error) std::memcpy(memory.bytes + offset, from, size);
+            return error;
         };
-        const auto read = [](void* to, ibv_dm* memory, uint64_t offset, size_t size) {
-            const uint8_t* from = ours<DeviceMemory>(memory).at(offset, size);
-            return from ? std::memcpy(to, from, size), 0 : EFAULT;
+        const auto read = [](void* to, ibv_dm* dm, uint64_t offset, size_t size) {
+            const auto& memory = ours<DeviceMemory>(dm);
+            const int error = memory.check_copy(offset, size);
+            if (!error) std::memcpy(to, memory.bytes + offset, size);
+            return error;
         };
         return new DeviceMemory{{verbs, write, read, IBV_DM_MASK_HANDLE, reply.handle},
                                 context.map(reply.location),

@@ -7,6 +7,7 @@ install_symlink('libibverbs-stock.so.1',
 
 shared_library('ibverbs',
     'address_handles.cpp',
+    'buffers.cpp',
     'context.cpp',
     'cq.cpp',
     'cq_extended.cpp',

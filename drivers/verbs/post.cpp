@@ -87,7 +87,10 @@ int draft_receives(Context& context, ReceiveRing& queue, ibv_recv_wr*& wr, abi::
 int post_receives(ibv_qp* verbs, ibv_recv_wr* wr, ibv_recv_wr** bad) {
     Qp& qp = ours<Qp>(verbs);
     int error = 0;
-    if (qp.receives.ring) {
+    if (verbs->state == IBV_QPS_RESET) {
+        error = qp.owner->refuse(EINVAL, "ibv_post_recv: QP {} is in RESET, not yet INIT",
+                                 verbs->qp_num);
+    } else if (qp.receives.ring) {
         const std::scoped_lock lock(qp.receives.lock);
         error = draft_receives(*qp.owner, qp.receives, wr, abi::Post::receive);
         if (qp.receives.ring.publish_needs_doorbell(qp.receives.produced))

@@ -1,7 +1,6 @@
 """An emulated machine, for what needs a kernel of its own: Soft-RoCE, 802.1Q and PCI devices."""
 
 import lzma
-import os
 import shlex
 import shutil
 import subprocess
@@ -10,13 +9,13 @@ from pathlib import Path
 from typing import Optional, Sequence
 
 from .host import Host
-from .lab import Unavailable, require
+from .lab import CACHE, Unavailable, require
 from .machine import Machine
 from .process import Command, Process, words
 from .runner import Environment
 
 # Unpacked there by devtools/install-packages.
-KERNEL = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "uroce/kernel"
+KERNEL = CACHE / "kernel"
 BOOT_TIMEOUT = 600.0
 
 _BASE_MODULES = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "8021q"]

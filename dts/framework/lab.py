@@ -13,6 +13,9 @@ from .process import LocalProcess, Process
 from .runner import Environment
 from .tree import Tree
 
+# What devtools/install-packages fetches without installing it.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "uroce"
+
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _NOBODY = 65534
 _REPORT = "sanitizer"

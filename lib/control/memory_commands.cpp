@@ -69,6 +69,8 @@ void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t 
     if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
         !(access & IBV_ACCESS_LOCAL_WRITE))
         fail(EINVAL, "remote write or atomic access needs IBV_ACCESS_LOCAL_WRITE as well");
+    // Linux takes an empty region of device memory, since it has no pages to pin for one.
+    if (request.length == 0 && request.device_memory) return;
     if (request.length == 0) fail(EINVAL, "the length is 0");
     check_at_most("the length", request.length, "max_mr_size", most);
     if (request.length - 1 > ~request.address || request.length - 1 > ~request.iova)
@@ -93,8 +95,10 @@ bool define(Call& call, Region& region, const abi::RegisterRegion& request,
     if (device_memory) {
         if (!(access & IBV_ACCESS_ZERO_BASED) || (access & IBV_ACCESS_ON_DEMAND))
             fail(EINVAL, "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be on demand");
-        check_at_most("the end", request.address + request.length - 1, "the device memory's",
-                      device_memory->length - 1);
+        check_at_most("the offset", request.address, "the device memory's length",
+                      device_memory->length);
+        check_at_most("the length", request.length, "what is left of the device memory,",
+                      device_memory->length - request.address);
         grant.start = {nullptr,
                        reinterpret_cast<uint64_t>(device_memory->block.data()) + request.address};
     }
