@@ -23,22 +23,40 @@ cli11 = dependency('CLI11')
 json = dependency('nlohmann_json')
 dpdk = dependency('libdpdk', include_type: 'system')
 ibverbs = dependency('libibverbs')
+python = find_program('python3')
 
 # Each folder may use only those before it.
-subdir('lib/base')
-subdir('lib/wire')
-subdir('lib/abi')
-subdir('lib/addressing')
-subdir('lib/fault')
-subdir('lib/config')
-subdir('lib/memory')
-subdir('lib/transport')
-subdir('lib/cm')
-subdir('lib/worker')
-subdir('lib/control')
-subdir('drivers')
-subdir('app/dpdk-uroce')
-subdir('app/uroce')
+layers = [
+    'lib/base',
+    'lib/wire',
+    'lib/abi',
+    'lib/addressing',
+    'lib/fault',
+    'lib/config',
+    'lib/memory',
+    'lib/transport',
+    'lib/cm',
+    'lib/worker',
+    'lib/control',
+    'drivers/shim',
+    'drivers/net',
+    'drivers/verbs',
+    'drivers/preload',
+    'app/dpdk-uroce',
+    'app/uroce',
+]
+foreach layer : layers
+    subdir(layer)
+endforeach
+custom_target('layers',
+    command: [python, files('buildtools/check_layers.py'), '@OUTPUT@', '@DEPFILE@',
+        meson.project_source_root(), layers],
+    output: 'layers.checked',
+    depfile: 'layers.d',
+    build_by_default: true,
+)
+
+subdir('packaging')
 
 if get_option('fuzz')
     subdir('test/fuzz')

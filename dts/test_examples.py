@@ -28,8 +28,9 @@ def gids_of(server, client):
 
 
 def test_no_example_lacks_a_test():
-    # test_pci.py starts "pci".
-    assert set(EXAMPLES) == {*ON_ETH0, "tap", "two-devices", "memif-server", "memif-client", "pci"}
+    # test_pci.py starts "pci", and test_install.py "shared".
+    assert set(EXAMPLES) == {*ON_ETH0, "tap", "two-devices", "memif-server", "memif-client", "pci",
+                             "shared"}
 
 
 def test_two_devices(tree, host):

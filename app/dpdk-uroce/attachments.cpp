@@ -1,6 +1,7 @@
 #include "attachments.hpp"
 
 #include "base/error.hpp"
+#include "config/text.hpp"
 #include "net/ethdev.hpp"
 #include "net/host.hpp"
 #include "net/interface.hpp"
@@ -37,7 +38,7 @@ control::Attachment to_interface(const config::Device& device, rte_mempool* pool
 control::Attachment to_ethdev(const config::Device& device, rte_mempool* pool, unsigned workers) {
     net::OpenedEthdev opened =
         net::open_ethdev(device.port, pool, workers, device.mtu.value_or(Settings().mtu));
-    return {std::move(opened.port), device.port.substr(0, device.port.find(',')),
+    return {std::move(opened.port), std::string(config::without_arguments(device.port)),
             [settings = Settings{.mac = opened.mac, .mtu = opened.mtu}] { return settings; }};
 }
 

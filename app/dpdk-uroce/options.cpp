@@ -18,7 +18,14 @@ Options parse_options(int argc, char** argv) {
 
     CLI::App app("The uroce daemon: a RoCE NIC as a DPDK application. Each lcore is a worker.",
                  "dpdk-uroce [EAL arguments] --");
-    app.footer("Example:\n  dpdk-uroce -l 1 --no-huge -m 256 --no-pci -- --socket /tmp/uroce.sock");
+    app.footer(R"(Example:
+  dpdk-uroce -l 0 --no-huge -m 256 --no-pci --no-shconf -- --socket uroce.sock
+
+Exit status:
+  0  Stopped by SIGINT, SIGTERM, SIGHUP or --linger
+  1  Failure, such as a wrong configuration or a port that does not open
+  2  A wrong command line
+  3  Another daemon has the socket)");
     app.set_version_flag("--version", "dpdk-uroce " UROCE_VERSION);
     app.add_option("--config", file, "The devices, as TOML")->type_name("FILE");
     app.add_option("--socket", options.socket, "Where to serve (default: this user's default)")
@@ -38,8 +45,9 @@ Options parse_options(int argc, char** argv) {
     char** const end = argv + argc;
     char** dashes = std::find(argv, end, std::string_view("--"));
     // Without "--", these are ours rather than EAL's.
-    for (const std::string_view own : {"--help", "-h", "--version", "--config", "--socket"})
-        if (argc > 1 && argv[1] == own) dashes = argv;
+    const std::string first = argc > 1 ? argv[1] : "";
+    if (first.starts_with('-') && app.get_option_no_throw(first.substr(0, first.find('='))))
+        dashes = argv;
     options.eal.assign(argv, std::max(dashes, argv + 1));
     try {
         if (dashes != end) app.parse(static_cast<int>(end - dashes), dashes);

@@ -55,6 +55,8 @@ void add_faults(const Target& target, const std::vector<std::string>& rules,
                 std::optional<uint64_t> seed);
 void list_faults(const Target& target, bool as_json);
 void clear_faults(const Target& target);
+// Prints what it finds, and returns whether programs can run. `program` may be empty.
+bool doctor(const Target& target, const DaemonOptions& options, const std::string& program);
 // Until a signal, the time limit or the daemon's end. An empty file or "-" is standard output.
 void capture(const Target& target, const std::string& file, std::optional<double> seconds);
 

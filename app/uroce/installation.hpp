@@ -6,6 +6,7 @@
 namespace uroce::cli {
 
 inline constexpr const char* kVerbsLibrary = "libibverbs.so.1";
+inline constexpr const char* kStockAlias = "libibverbs-stock.so.1";
 inline constexpr const char* kPreloadLibrary = "liburoce-preload.so";
 
 std::filesystem::path daemon_program();

@@ -11,6 +11,7 @@
 
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "base/join.hpp"
 #include "config/config.hpp"
 #include "config/text.hpp"
 #include "environment.hpp"
@@ -69,15 +70,6 @@ std::string read_log(const Fd& log) {
     return text;
 }
 
-std::string usable_cpus() {
-    cpu_set_t cpus;
-    check(::sched_getaffinity(0, sizeof cpus, &cpus), "find the usable CPUs");
-    std::string list;
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
-        if (CPU_ISSET(cpu, &cpus)) list += fmt::format("{}{}", list.empty() ? "" : ",", cpu);
-    return list;
-}
-
 std::vector<std::string> eal_arguments(const config::Config& config) {
     std::vector<std::string> arguments;
     for (const config::Device& device : config.devices)
@@ -86,8 +78,9 @@ std::vector<std::string> eal_arguments(const config::Config& config) {
         arguments = {"--no-huge", "--no-pci", "--no-shconf"};
     else
         arguments.emplace_back("--in-memory");
-    arguments.insert(arguments.end(), {"-m", "256", "--no-telemetry", "--log-level=warning",
-                                       "--lcores", fmt::format("0@({})", usable_cpus())});
+    arguments.insert(arguments.end(), {"-m", std::to_string(kDaemonMebibytes), "--no-telemetry",
+                                       "--log-level=warning", "--lcores",
+                                       fmt::format("0@({})", join(usable_cpus(), ","))});
     return arguments;
 }
 
@@ -185,6 +178,15 @@ int supervise_start(const Plan& plan) {
 }
 
 }  // namespace
+
+std::vector<std::string> usable_cpus() {
+    cpu_set_t cpus;
+    check(::sched_getaffinity(0, sizeof cpus, &cpus), "find the usable CPUs");
+    std::vector<std::string> numbers;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+        if (CPU_ISSET(cpu, &cpus)) numbers.push_back(std::to_string(cpu));
+    return numbers;
+}
 
 void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger) {
     const Plan plan = make_plan(socket, options, linger);

@@ -13,10 +13,38 @@ namespace {
 constexpr int kUsageError = 2;
 constexpr int kRunFailed = 125;  // as for env, clear of the statuses that programs use
 
+constexpr const char* kExitStatuses = R"(
+Exit status:
+  0    Success
+  1    Failure, such as no daemon or a refused change
+  2    A wrong command line)";
+
+constexpr const char* kRunExitStatuses = R"(
+Exit status:
+  any  The program's own, or its fatal signal
+  2    A wrong command line
+  3    The program succeeded, but --strict found a problem
+  125  No daemon could be started or reached
+  126  The program could not be executed
+  127  The program was not found)";
+
+constexpr const char* kEnvironment = R"(
+
+Environment:
+  UROCE_SOCKET  The default for --socket. `uroce run` sets it for the program
+  UROCE_DEVICE  The default for --device. `uroce run` sets it for the program)";
+
+// CLI11 knows nothing of what follows "--".
+class RunFormatter : public CLI::Formatter {
+    std::string make_usage(const CLI::App* /*command*/, std::string name) const override {
+        return fmt::format("Usage: {} [OPTIONS] -- PROGRAM [ARG]...\n", name);
+    }
+};
+
 class CommandLine {
 public:
     CommandLine() {
-        app_.require_subcommand(0, 1);
+        app_.require_subcommand(0, 1)->ignore_case();
         app_.set_version_flag("--version", "uroce " UROCE_VERSION);
         define_run();
         define_status();
@@ -24,7 +52,8 @@ public:
         define_address();
         define_link();
         define_fault();
-        set_example(&app_, "run -- ibv_devinfo");
+        define_doctor();
+        set_example(&app_, "run -- ibv_devinfo", std::string(kExitStatuses) + kEnvironment);
     }
 
     int execute(int argc, char** argv) {
@@ -46,8 +75,9 @@ public:
     }
 
 private:
-    static void set_example(CLI::App* command, const char* example) {
-        command->footer(fmt::format("Example:\n  uroce {}", example));
+    static void set_example(CLI::App* command, const char* example,
+                            const std::string& more = kExitStatuses) {
+        command->footer(fmt::format("Example:\n  uroce {}\n{}", example, more));
     }
 
     template <class Value>
@@ -83,8 +113,11 @@ private:
     }
 
     void define_run() {
-        CLI::App* command = add_command(&app_, "run", "Run a program that sees uroce's devices",
-                                        "run --explain -- ib_write_bw 127.0.0.1");
+        const char* example = "run --explain -- ib_write_bw 127.0.0.1";
+        CLI::App* command =
+            add_command(&app_, "run", "Run a program that sees uroce's devices", example);
+        set_example(command, example, kRunExitStatuses);
+        command->formatter(std::make_shared<RunFormatter>());
         DaemonOptions& daemon = run_.daemon;
         add_value(command, "--device", "NAME", target_.device,
                   "Show the program this device alone");
@@ -129,7 +162,7 @@ private:
         add_value(command, "file,-w", "FILE", file_, "Where to (default: standard output)");
         add_value(command, "--device", "NAME", target_.device, "Only this device's frames");
         add_value(command, "--duration", "SECONDS", seconds_, "Stop after this long")
-            ->check(CLI::Range(0.0, 1e9));
+            ->check(CLI::Range(0.0, 1e9).description(""));
         command->callback([this] { capture(target_, file_, seconds_); });
     }
 
@@ -175,6 +208,22 @@ private:
         list->callback([this] { list_faults(target_, json_); });
         add_command(group, "clear", "Remove every rule", "fault clear")->callback([this] {
             clear_faults(target_);
+        });
+    }
+
+    void define_doctor() {
+        CLI::App* command =
+            add_command(&app_, "doctor", "Find what would keep a program from running, and the fix",
+                        "doctor --config uroce.toml ib_write_bw");
+        DaemonOptions& daemon = run_.daemon;
+        add_value(command, "program", "PROGRAM", file_, "Check this one (default: ibv_devinfo)");
+        add_value(command, "--config", "FILE", daemon.config,
+                  "Check this file's devices, and start them");
+        add_value(command, "--interface", "IFACE", daemon.interface,
+                  "Check a device on this kernel interface, and start it");
+        command->callback([&] {
+            if (file_.empty() && tail_.size() > 1) file_ = tail_[1];
+            if (!doctor(target_, daemon, file_)) status_ = EXIT_FAILURE;
         });
     }
 

@@ -1,10 +1,18 @@
-executable('uroce',
+configure_file(output: 'dpdk_paths.hpp', configuration: {
+    'UROCE_DPDK_DRIVERS': cpp.get_define('RTE_EAL_PMD_PATH',
+        prefix: '#include <rte_build_config.h>', dependencies: dpdk),
+})
+
+launcher = executable('uroce',
     'capture.cpp',
+    'doctor.cpp',
+    'doctor_machine.cpp',
     'environment.cpp',
     'installation.cpp',
     'launch.cpp',
     'main.cpp',
     'manage.cpp',
+    'program.cpp',
     'run.cpp',
     'status.cpp',
     'supervise.cpp',

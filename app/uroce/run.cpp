@@ -16,6 +16,7 @@
 #include "exec.hpp"
 #include "installation.hpp"
 #include "launch.hpp"
+#include "program.hpp"
 #include "supervise.hpp"
 
 namespace uroce::cli {
@@ -95,6 +96,12 @@ void bequeath(const Fd& connection) {
     check(::fcntl(connection.get(), F_DUPFD, high), "pass the connection to the program");
 }
 
+void warn_if_blind(const std::string& name) {
+    const auto program = find_program(name);
+    if (const auto obstacle = program ? find_obstacle(*program) : std::nullopt)
+        fmt::print(stderr, "uroce: warning: {}; {}\n", obstacle->what, obstacle->fix);
+}
+
 }  // namespace
 
 int run(const Target& target, const RunOptions& options, const std::vector<std::string>& command) {
@@ -104,6 +111,7 @@ int run(const Target& target, const RunOptions& options, const std::vector<std::
     const std::string device = Target{daemon.socket, target.device}.device_name();
     if (!device.empty()) check_device(daemon, device);
 
+    warn_if_blind(command[0]);
     add_shims(libraries);
     set_variable(abi::kSocketVariable, daemon.socket);
     set_variable(abi::kDeviceVariable, device);

@@ -5,9 +5,9 @@
 
 #include <cstdarg>
 
-#include "preload/interpose.hpp"
 #include "preload/node.hpp"
 #include "preload/redirect.hpp"
+#include "shim/interpose.hpp"
 
 namespace uroce::preload {
 namespace {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "preload/daemon.hpp"
-#include "preload/interpose.hpp"
+#include "shim/interpose.hpp"
 #include "wire/address.hpp"
 
 namespace uroce::preload {

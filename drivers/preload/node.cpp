@@ -7,8 +7,8 @@
 #include <cstring>
 
 #include "base/error.hpp"
-#include "preload/interpose.hpp"
 #include "preload/node_link.hpp"
+#include "shim/interpose.hpp"
 
 namespace uroce::preload {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstdarg>
 
-#include "preload/interpose.hpp"
+#include "shim/interpose.hpp"
 #include "verbs/registry.hpp"
 
 extern "C" void __libc_free(void*);

@@ -81,7 +81,7 @@ std::vector<wire::RoceType> read_roce(const Value& value) {
 void read_attachment(const Table& table, Device& device, Claims& daemon) {
     if (const auto port = table.find("port")) {
         device.port = port->parse(parse_port);
-        daemon.add("port " + quote(device.port.substr(0, device.port.find(','))), *port);
+        daemon.add("port " + quote(without_arguments(device.port)), *port);
     }
     if (const auto interface = table.find("interface")) {
         if (!device.port.empty())

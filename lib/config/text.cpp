@@ -27,8 +27,6 @@ std::optional<std::string> pci_address(std::string_view text) {
     return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", domain, bus, slot, function);
 }
 
-std::string_view without_arguments(std::string_view port) { return port.substr(0, port.find(',')); }
-
 }  // namespace
 
 std::string parse_device_name(std::string_view text) {
@@ -50,6 +48,8 @@ std::string parse_interface_name(std::string_view text) {
         fail(EINVAL, "{} is not an interface name; `ip link` lists them", quote(text));
     return std::string(text);
 }
+
+std::string_view without_arguments(std::string_view port) { return port.substr(0, port.find(',')); }
 
 std::string parse_port(std::string_view text) {
     text = trim(text);

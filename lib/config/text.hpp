@@ -14,6 +14,7 @@ std::string parse_device_name(std::string_view text);
 std::string parse_interface_name(std::string_view text);
 // Gives a PCI address in DPDK's spelling.
 std::string parse_port(std::string_view text);
+std::string_view without_arguments(std::string_view port);
 bool is_pci_port(std::string_view port);
 
 // These take only what can belong to one host.

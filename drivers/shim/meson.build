@@ -6,7 +6,3 @@ shim = declare_dependency(
     link_args: ['-static-libstdc++', '-Wl,--exclude-libs,ALL', '-Wl,--gc-sections'],
     dependencies: [abi, wire],
 )
-
-subdir('net')
-subdir('verbs')
-subdir('preload')

@@ -1,0 +1,106 @@
+#include "program.hpp"
+
+#include <link.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <sstream>
+
+#include "base/text.hpp"
+#include "environment.hpp"
+
+namespace uroce::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_executable(const fs::path& file) {
+    std::error_code ignored;
+    return fs::is_regular_file(file, ignored) && ::access(file.c_str(), X_OK) == 0;
+}
+
+// The kernel takes privileges from a script's interpreter, and ignores the script's own.
+fs::path interpreter_or_self(const fs::path& program) {
+    char start[256] = "";
+    std::ifstream(program).get(start, sizeof start);
+    std::string interpreter;
+    if (std::string_view(start).starts_with("#!")) std::istringstream(start + 2) >> interpreter;
+    return is_executable(interpreter) ? fs::path(interpreter) : program;
+}
+
+template <class Record>
+bool read_at(std::ifstream& file, std::streamoff offset, Record& record) {
+    return file.seekg(offset).read(reinterpret_cast<char*>(&record), sizeof record).good();
+}
+
+enum class Linking : uint8_t { unknown, other_word_size, fixed, dynamic };
+
+Linking linking_of(const fs::path& program) {
+    std::ifstream file(program);
+    ElfW(Ehdr) header{};
+    if (!read_at(file, 0, header) || std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0)
+        return Linking::unknown;
+    if (header.e_ident[EI_CLASS] != (sizeof(void*) == 8 ? ELFCLASS64 : ELFCLASS32))
+        return Linking::other_word_size;
+    ElfW(Phdr) segment{};
+    for (size_t index = 0; index < header.e_phnum; ++index) {
+        if (!read_at(file, header.e_phoff + index * sizeof segment, segment))
+            return Linking::unknown;
+        if (segment.p_type == PT_INTERP) return Linking::dynamic;
+    }
+    // The loader can be run by name, and has no interpreter itself.
+    return program.filename().string().starts_with("ld-") ? Linking::dynamic : Linking::fixed;
+}
+
+// Anything by which the program would gain a privilege, and the loader so distrust its environment.
+const char* privilege_of(const fs::path& program) {
+    struct stat file{};
+    struct statvfs mount{};
+    if (::stat(program.c_str(), &file) != 0 || ::statvfs(program.c_str(), &mount) != 0 ||
+        (mount.f_flag & ST_NOSUID) || ::prctl(PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0) == 1)
+        return nullptr;
+    if ((file.st_mode & S_ISUID) && file.st_uid != ::getuid()) return "is set-uid";
+    if ((file.st_mode & S_ISGID) && file.st_gid != ::getgid()) return "is set-gid";
+    if (::getuid() != 0 && ::getxattr(program.c_str(), "security.capability", nullptr, 0) > 0)
+        return "has file capabilities";
+    return nullptr;
+}
+
+}  // namespace
+
+std::optional<fs::path> find_program(const std::string& name) {
+    if (name.find('/') != name.npos)
+        return is_executable(name) ? std::optional<fs::path>(name) : std::nullopt;
+    std::istringstream folders(variable("PATH"));
+    for (std::string folder; std::getline(folders, folder, ':');)
+        if (fs::path file = fs::path(folder.empty() ? "." : folder) / name; is_executable(file))
+            return file;
+    return std::nullopt;
+}
+
+std::optional<Obstacle> find_obstacle(const fs::path& program) {
+    const fs::path file = interpreter_or_self(program);
+    const auto obstacle = [&](const char* cause, const char* fix) {
+        return Obstacle{
+            fmt::format("{} {}, so it cannot see uroce's devices", quote(file.string()), cause),
+            fix};
+    };
+    if (const char* privilege = privilege_of(file))
+        return obstacle(privilege,
+                        "run a plain copy of it, or gain the privilege first, as in "
+                        "`sudo uroce run -- PROGRAM`");
+    const Linking linking = linking_of(file);
+    if (linking == Linking::fixed)
+        return obstacle("is statically linked",
+                        "link it dynamically, unless it only starts other programs");
+    if (linking == Linking::other_word_size)
+        return obstacle("has another word size than uroce", "build both for one architecture");
+    return std::nullopt;
+}
+
+}  // namespace uroce::cli

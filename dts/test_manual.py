@@ -1,0 +1,126 @@
+"""The README, the command reference, the man pages and completion say what the programs do."""
+
+import re
+import shlex
+
+import pytest
+
+from framework.host import PYTHON
+from framework.lab import require
+from framework.manual import blocks, workflow_steps
+from framework.runner import start_pair, wait_pair
+from framework.tree import CHECKOUT
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+REFERENCE = (CHECKOUT / "docs/commands.md").read_text()
+COMMANDS = re.findall(r"^## (.*)", REFERENCE, re.M)
+
+
+@pytest.fixture(scope="module")
+def shell(module_lab):
+    return module_lab.host()
+
+
+def test_readme_install():
+    """test_new_machine.py runs these."""
+    assert blocks("README.md", "Install") == blocks("docs/installing.md", "From source")
+
+
+def test_readme_run(host):
+    server, client = blocks("README.md", "Run")[0].splitlines()
+    pair = start_pair(host, server, host, client)
+    wait_pair(*pair)
+    assert re.search(r"^ 65536 +5000 ", pair[1].stdout, re.M)
+
+
+def test_readme_ask_why(host):
+    command, *shown = blocks("README.md", "Ask why")[0].splitlines()
+    printed = host.run(command.removeprefix("$ "), check=False).output
+    for line in shown:
+        assert re.search(re.escape(line).replace(r"\.\.\.", ".*"), printed)
+
+
+def test_the_ci_recipes_last_step(host):
+    assert "PORT_ACTIVE" in host.run(["sh", "-ec", workflow_steps()[-1]]).stdout
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text(), re.M)
+    assert sorted(CHECKOUT / page for page in listed) == PAGES[1:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_reference_is_up_to_date(host, lab, tree):
+    host.run([PYTHON, lab.copy(CHECKOUT / "buildtools/document_commands.py"), ".",
+              tree.prefix / "bin/uroce", tree.prefix / "bin/dpdk-uroce"])
+    assert (lab.directory / "commands.md").read_text() == REFERENCE, \
+        "cp build/packaging/commands.md docs/"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_and_a_wrong_option(shell, command):
+    text = shell.run(f"{command} --help").stdout
+    assert "\nExit status:\n" in text
+    assert re.search(f"^Examples?:\n  {command} ", text, re.M)
+    dashes = "--" if command == "dpdk-uroce" else ""
+    assert shell.run(f"{command} {dashes} --nonesuch", check=False).returncode == 2
+
+
+@pytest.mark.parametrize("command, status", [
+    ("uroce status", 1),
+    ("uroce LINK Up", 1),
+    ("uroce run --socket absent -- true", 125),
+    ("uroce run -- /", 126),
+    ("uroce run -- nonesuch", 127),
+    ("dpdk-uroce --config=absent", 1),
+])
+def test_exit_statuses(host, command, status):
+    assert host.run(command, check=False).returncode == status
+
+
+def test_a_second_daemon_on_one_socket(host):
+    assert host.run(["dpdk-uroce", "--socket", host.daemon().socket], check=False).returncode == 3
+
+
+@pytest.mark.parametrize("program", ["uroce", "dpdk-uroce"])
+def test_man_finds_the_page(shell, program):
+    require("man")
+    path = shell.run(["man", "--where", program]).stdout.strip()
+    page = shell.run(["groff", "-man", "-ww", "-Tascii", "-P-cbou", path])
+    assert page.stderr == ""
+    for command in COMMANDS:
+        if command.split()[0] == program:
+            for option in re.findall(r"^  (--[a-z-]+)", shell.run(f"{command} --help").stdout, re.M):
+                assert option in page.stdout
+
+
+@pytest.mark.parametrize("line, expected", [
+    ("uroce ru", "run"),
+    ("uroce link ", "up down"),
+    ("uroce address add --vl", "--vlan"),
+    ("uroce status --json --so", "--socket"),
+    ("uroce run --config my", "my.toml"),
+    ("uroce run --interface l", "lo"),
+    ("uroce run --seed ", ""),
+    ("uroce run --explain -- ib_write_b", "ib_write_bw"),
+    ("uroce capture my", "my.toml"),
+    ("dpdk-uroce -l 0 -- --con", "--config"),
+])
+def test_completion(shell, tree, line, expected):
+    shell.lab.write("my.toml", "")
+    script = f"""source /usr/share/bash-completion/bash_completion
+        source {tree.prefix}/share/bash-completion/completions/{line.split()[0]}
+        COMP_LINE={shlex.quote(line)} COMP_POINT={len(line)} COMP_CWORD={line.count(" ")}
+        COMP_WORDS=({shlex.join(line.split(" "))})
+        _uroce
+        printf '%s\\n' "${{COMPREPLY[@]}}" """
+    assert set(shell.run(["bash", "-c", script]).stdout.split()) == set(expected.split())
