@@ -4,22 +4,19 @@
 #include <pthread.h>
 #include <rdma/rdma_cma_abi.h>
 #include <sys/time.h>
-#include <sys/wait.h>
 
 #include <atomic>
 #include <csignal>
 #include <cstdio>
-#include <map>
 #include <thread>
 #include <vector>
 
+#include "cases.hpp"
 #include "cm_calls.hpp"
-
-#define REQUIRE(condition) \
-    ((condition) ? void() : uroce::fail(EPROTO, "line {}: {}", __LINE__, #condition))
 
 namespace {
 
+using namespace cases;
 using namespace rdmacm;
 
 // The errno value of a call that should fail.
@@ -33,30 +30,6 @@ bool is_readable(const Channel& channel, int timeout_ms = 0) {
 int error_of_waiting(rdma_event_channel* channel) {
     rdma_cm_event* event = nullptr;
     return error_of(rdma_get_cm_event(channel, &event));
-}
-
-void say(const char* line) {
-    std::puts(line);
-    std::fflush(stdout);
-}
-
-// Returns the child's id.
-template <class Action>
-pid_t in_child(Action action) {
-    const pid_t child = uroce::check(::fork(), "fork");
-    if (child != 0) return child;
-    try {
-        action();
-    } catch (const std::exception& error) {
-        std::fprintf(stderr, "child: %s\n", error.what());
-        ::_exit(1);
-    }
-    ::_exit(0);
-}
-
-bool succeeds(pid_t child) {
-    int status = -1;
-    return ::waitpid(child, &status, 0) == child && status == 0;
 }
 
 Id connect(rdma_event_channel* channel, in_port_t port) {
@@ -243,7 +216,7 @@ void calls_fail_without_the_daemon() {
     REQUIRE(rdma_create_event_channel() == nullptr);
 }
 
-const std::map<std::string_view, void (*)()> kCases{
+const Table kCases{
     {"readable", readable_exactly_while_events_wait},
     {"migrate", migration_moves_events},
     {"dup", ids_last_until_the_last_descriptor},
@@ -259,11 +232,4 @@ const std::map<std::string_view, void (*)()> kCases{
 
 }  // namespace
 
-int main(int argc, char** argv) try {
-    if (argc != 2 || !kCases.contains(argv[1])) uroce::fail(EINVAL, "usage: cm-check CASE");
-    kCases.at(argv[1])();
-    return 0;
-} catch (const std::exception& error) {
-    std::fprintf(stderr, "cm-check: %s\n", error.what());
-    return 1;
-}
+int main(int argc, char** argv) { return run(kCases, argc, argv); }
