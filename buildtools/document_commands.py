@@ -77,7 +77,8 @@ def markdown(command: Command) -> Iterator[str]:
         if rows:
             yield f"\n| {_TITLES.get(title, title)} | Meaning |\n|---|---|"
         for term, meaning in rows:
-            yield "| " + " | ".join(cell.replace("|", r"\|") for cell in (f"`{term}`", meaning)) + " |"
+            cells = [cell.replace("|", r"\|") for cell in (term, meaning)]
+            yield "| `{}` | {} |".format(*cells)
     yield "\nExample:\n"
     yield from (f"    {example}" for example in command.examples)
 

@@ -113,6 +113,7 @@ def test_the_units_commands_serve_the_group(host, lab, tree):
         return " ".join(re.findall(f"^{name}=(.*)", unit, re.M)).replace("$$", "$")
 
     env = dict(word.split("=", 1) for word in shlex.split(setting("Environment")))
+    env["RUNTIME_DIRECTORY"] = str(lab.directory)
     daemon = host.start(["sh", "-c", f"exec {setting('ExecStart')}"], env=env, root=True)
     host.run(setting("ExecStartPost"), env={**env, "MAINPID": str(daemon.pid)}, root=True)
     assert "uroce0" in host.uroce("--socket", env["UROCE_SOCKET"]).run("ibv_devices").stdout

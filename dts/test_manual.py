@@ -70,7 +70,7 @@ def test_the_reference_is_up_to_date(host, lab, tree):
 def test_help_and_a_wrong_option(shell, command):
     text = shell.run(f"{command} --help").stdout
     assert "\nExit status:\n" in text
-    assert re.search(f"^Examples?:\n  {command} ", text, re.M)
+    assert re.search(f"^Examples?:\n  {command}( |$)", text, re.M)
     dashes = "--" if command == "dpdk-uroce" else ""
     assert shell.run(f"{command} {dashes} --nonesuch", check=False).returncode == 2
 
@@ -99,7 +99,8 @@ def test_man_finds_the_page(shell, program):
     assert page.stderr == ""
     for command in COMMANDS:
         if command.split()[0] == program:
-            for option in re.findall(r"^  (--[a-z-]+)", shell.run(f"{command} --help").stdout, re.M):
+            text = shell.run(f"{command} --help").stdout
+            for option in re.findall(r"^  (--[a-z-]+)", text, re.M):
                 assert option in page.stdout
 
 

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.skipif("DTS_DEBOOTSTRAP" not in os.environ or os.geteui
 AN_HOUR = 3600
 PATH = "/usr/local/bin:/usr/bin:/bin"
 URL = "file:///srv/uroce.git"
-ENTER = """for place in proc sys dev; do mount --rbind /$place "$0/$place"; done; exec chroot "$0" "$@" """
+ENTER = """for place in proc sys dev; do mount --rbind /$place "$0/$place"; done
+    exec chroot "$0" "$@" """
 SET_UP = """useradd --create-home user
     echo 'user ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/user
     printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d; chmod +x /usr/sbin/policy-rc.d
@@ -56,7 +57,8 @@ def image(module_lab):
     module_lab.spawn([], words(f"unshare --mount debootstrap --variant=minbase --include=sudo,git "
                                f"bookworm {root}")).wait(AN_HOUR)
     # It reaches the mirror as this machine does.
-    (root / "etc/apt/apt.conf").write_bytes(subprocess.check_output(["apt-config", "dump", "Acquire"]))
+    settings = subprocess.check_output(["apt-config", "dump", "--no-empty", "Acquire"])
+    (root / "etc/apt/apt.conf").write_bytes(settings)
     subprocess.run(["git", "clone", "--quiet", "--bare", "--no-local", CHECKOUT,
                     root / "srv/uroce.git"], check=True)
     subprocess.run(["chroot", root, "sh", "-ec", SET_UP], check=True)

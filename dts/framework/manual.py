@@ -9,8 +9,8 @@ from .tree import CHECKOUT
 def blocks(page: str, heading: str) -> list[str]:
     """The indented blocks under one heading of a Markdown page."""
     text = (CHECKOUT / page).read_text(encoding="utf-8")
-    section = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return [textwrap.dedent(block) for block in re.findall(r"(?<=\n\n)(?: {4}.*\n)+", "\n" + section)]
+    section = "\n" + text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return [textwrap.dedent(block) for block in re.findall(r"(?<=\n\n)(?: {4}.*\n)+", section)]
 
 
 def workflow_steps() -> list[str]:
