@@ -50,8 +50,11 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
         auto qp = new_qp(context, wanted->qp_context, wanted->qp_type);
         ibv_qp& base = qp->qp_base;
         ibv_xrcd* xrcd = wanted->comp_mask & IBV_QP_INIT_ATTR_XRCD ? wanted->xrcd : nullptr;
+        // An XRC receive QP has no use for a PD, but librdmacm reads its own back from here.
+        base.pd = wanted->comp_mask & IBV_QP_INIT_ATTR_PD ? wanted->pd : nullptr;
+        ibv_pd* pd = nullptr;
         if (wanted->qp_type != IBV_QPT_XRC_RECV) {
-            base.pd = wanted->comp_mask & IBV_QP_INIT_ATTR_PD ? wanted->pd : nullptr;
+            pd = base.pd;
             base.send_cq = wanted->send_cq;
         }
         if (wanted->qp_type != IBV_QPT_XRC_RECV && wanted->qp_type != IBV_QPT_XRC_SEND) {
@@ -59,7 +62,7 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
             base.srq = wanted->srq;
         }
         const auto reply = context.call(
-            abi::CreateQp{wanted->qp_type, context.handle_of(base.pd),
+            abi::CreateQp{wanted->qp_type, context.handle_of(pd),
                           xrcd ? ours<Xrcd>(xrcd).handle : 0, context.handle_of(base.send_cq),
                           context.handle_of(base.recv_cq), context.handle_of(base.srq), wanted->cap,
                           wanted->sq_sig_all != 0, reinterpret_cast<uint64_t>(qp.get())});
@@ -74,7 +77,7 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
         qp->receives.ring = context.map(reply.receive_queue);
         qp->receives.max_sge = reply.capacities.max_recv_sge;
         if (wanted->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) add_extended_ops(*qp);
-        if (base.pd && ours<Pd>(base.pd).thread_domain) {
+        if (pd && ours<Pd>(pd).thread_domain) {
             qp->send_lock.disable();
             qp->receives.lock.disable();
         }
