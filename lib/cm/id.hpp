@@ -29,6 +29,21 @@ struct Terms {
     uint8_t ack_timeout = kAckTimeout;
 };
 
+// librdmacm waits until it has acknowledged as many events as we report. Those that another process
+// read from a shared channel never will be.
+class EventsRead {
+public:
+    void add(pid_t reader) {
+        count_ = by(reader) + 1;
+        reader_ = reader;
+    }
+    uint32_t by(pid_t reader) const { return reader == reader_ ? count_ : 0; }
+
+private:
+    pid_t reader_ = 0;
+    uint32_t count_ = 0;
+};
+
 struct Id {
     // In the order in which an id passes through those that it meets.
     enum class State : uint8_t {
@@ -71,7 +86,7 @@ struct Id {
     uint32_t backlog = 0;
 
     std::set<uint64_t> queued_events;
-    uint32_t events_read = 0;
+    EventsRead events_read;
     std::set<Handle> memberships;
 
     bool is_datagram() const { return qp_type == IBV_QPT_UD; }

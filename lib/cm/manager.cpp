@@ -119,7 +119,7 @@ Id* Manager::dispatch(const Call& call, uint32_t code, const abi::CmArguments& i
         id = &find(call.caller, *call.old_channel, in.migrate.id);
         out.number = migrate(*id, call.channel);
         break;
-    case RDMA_USER_CM_CMD_GET_EVENT: return &take_event(call.channel, out.event);
+    case RDMA_USER_CM_CMD_GET_EVENT: return &take_event(call, out.event);
     case RDMA_USER_CM_CMD_QUERY_ROUTE: out.route = query_route(target(in.query), host_); break;
     case RDMA_USER_CM_CMD_INIT_QP_ATTR:
         out.qp = known_qp_attributes(target(in.init_qp_attr), in.init_qp_attr.qp_state);
@@ -200,7 +200,9 @@ uint32_t Manager::destroy(Id& id, Time now) {
     resolving_.erase({id.resolve_deadline, id.handle});
     ports_.release(id);
     id_quota_.give_back(id.creator);
-    return ids_.extract(id.handle).mapped().events_read;
+    const uint32_t events_read = id.events_read.by(id.owner.pid);
+    ids_.erase(Handle{id.handle});
+    return events_read;
 }
 
 uint32_t Manager::migrate(Id& id, ChannelId to) {
@@ -212,7 +214,7 @@ uint32_t Manager::migrate(Id& id, ChannelId to) {
     for (const uint64_t number : id.queued_events)
         new_channel.events.insert(old_channel.events.extract(number));
     if (!id.queued_events.empty()) host_.event_queued(to);
-    return id.events_read;
+    return id.events_read.by(id.owner.pid);
 }
 
 // As in Linux, a request that fails before it is accepted raises nothing: the accept fails.
@@ -229,19 +231,20 @@ void Manager::post_for(Id& id, uint64_t cookie, Event event, Handle offspring) {
 }
 
 // Returns the id that the event names.
-Id& Manager::take_event(ChannelId channel_id, Event& event) {
-    Channel& channel = channels_.at(channel_id);
+Id& Manager::take_event(const Call& call, Event& event) {
+    Channel& channel = channels_.at(call.channel);
     if (channel.events.empty()) fail(EAGAIN, "no event is waiting");
     const auto taken = channel.events.extract(channel.events.begin());
     const Queued& queued = taken.mapped();
     Id& counter = ids_.at(queued.id);
     counter.queued_events.erase(taken.key());
-    ++counter.events_read;
-    if (memberships_.contains(queued.offspring)) ++memberships_.at(queued.offspring).events_read;
+    counter.events_read.add(call.caller.pid);
+    if (memberships_.contains(queued.offspring))
+        memberships_.at(queued.offspring).events_read.add(call.caller.pid);
 
     event = queued.event;
     Id& named = ids_.at(Handle{event.id});
-    named.channel = channel_id;
+    named.channel = call.channel;
     channel.ids.insert(named.handle);
     return named;
 }

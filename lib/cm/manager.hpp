@@ -78,7 +78,7 @@ private:
     };
     struct Membership {
         Handle id;
-        uint32_t events_read = 0;
+        EventsRead events_read;
     };
 
     // manager.cpp: ids and their events
@@ -92,7 +92,7 @@ private:
     uint32_t migrate(Id& id, ChannelId to);
     void post(Id& id, const Event& event);
     void post_for(Id& id, uint64_t cookie, Event event, Handle offspring);
-    Id& take_event(ChannelId channel, Event& event);
+    Id& take_event(const Call& call, Event& event);
     static void require(const Id& id, std::initializer_list<State> states);
 
     // manager_addresses.cpp

@@ -167,7 +167,7 @@ uint32_t Manager::leave(const Call& call, Handle membership) {
     });
     id.memberships.erase(membership);
     membership_quota_.give_back(id.creator);
-    return memberships_.extract(found).mapped().events_read;
+    return memberships_.extract(found).mapped().events_read.by(call.caller.pid);
 }
 
 }  // namespace uroce::cm
