@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <grp.h>
+#include <rte_alarm.h>
 #include <rte_eal.h>
 #include <rte_errno.h>
 #include <rte_launch.h>
@@ -8,6 +9,7 @@
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 
+#include <atomic>
 #include <csignal>
 #include <thread>
 
@@ -23,6 +25,19 @@ namespace {
 
 constexpr int kSocketTaken = 3;  // the exit status by which `uroce run` knows that it lost a race
 
+// rte_eal_cleanup leaves that thread running, and unmaps the handles that it may be reading.
+void end_interrupt_thread() {
+    static std::atomic<pthread_t> thread;
+    const auto end_self = [](void*) {
+        thread = ::pthread_self();
+        thread.notify_one();
+        ::pthread_cancel(::pthread_self());
+    };
+    if (rte_eal_alarm_set(1, end_self, nullptr) != 0) return;
+    thread.wait({});
+    ::pthread_join(thread, nullptr);
+}
+
 class Eal {
 public:
     explicit Eal(std::vector<char*> arguments) : arguments_(std::move(arguments)) {
@@ -34,7 +49,10 @@ public:
                  rte_strerror(rte_errno));
     }
     Eal(const Eal&) = delete;
-    ~Eal() { rte_eal_cleanup(); }
+    ~Eal() {
+        end_interrupt_thread();
+        rte_eal_cleanup();
+    }
 
 private:
     std::vector<char*> arguments_;
@@ -127,8 +145,8 @@ void serve(Options options) {
     control::Server server(services, config, attach_all(config, pool.get(), count),
                            {std::move(listener), group, linger, std::move(capture)});
     const Telemetry telemetry(server);
-    const control::EventLoop::Watch stop(services.loop, signals.get(),
-                                         [&] { services.loop.stop(); });
+    const control::EventLoop::Watch stop(
+        services.loop, signals.get(), [&] { services.loop.stop(); }, EPOLLIN | EPOLLET);
 
     if (const Fd ready(options.ready_fd); ready) check(::write(ready.get(), "", 1), "say ready");
     const std::jthread control_plane([&] {

@@ -7,6 +7,7 @@ namespace uroce::control {
 namespace {
 
 constexpr wire::Opcode kMadOpcode = wire::opcode(wire::Service::ud, wire::Operation::send_only);
+constexpr Duration kFarewellTime = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -84,6 +85,9 @@ void CmService::close_abandoned() {
 
 void CmService::close_all() {
     while (const auto channel = pipes_.any()) close(*channel);
+    // A port that closes loses the frames that it still holds.
+    server_.services.loop.run_until([this] { return census().connections == 0; },
+                                    Clock::now() + kFarewellTime);
 }
 
 void CmService::receive(unsigned device, const wire::Packet& packet, uint8_t gid_index) {

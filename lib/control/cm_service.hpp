@@ -19,7 +19,7 @@ public:
 
     // Takes the commands from abi::Op::first_cm on, and returns the reply.
     std::string serve(Call& call, abi::Op op, std::string_view request);
-    // Disconnects every peer. The workers must still run.
+    // Disconnects every peer, and gives them a moment to answer. The workers must still run.
     void close_all();
 
     cm::Census census() const { return manager_.census(); }

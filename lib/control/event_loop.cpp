@@ -68,7 +68,12 @@ void EventLoop::run_posted() {
 }
 
 void EventLoop::run() {
-    for (Time deadline = run_due(); !stopping_; deadline = run_due()) wait(deadline);
+    run_until([this] { return stopping_; }, kNever);
+}
+
+void EventLoop::run_until(const std::function<bool()>& done, Time deadline) {
+    for (Time next = run_due(); !done() && Clock::now() < deadline; next = run_due())
+        wait(std::min(next, deadline));
     timed_.clear();
 }
 

@@ -46,7 +46,9 @@ public:
     void post(Task task);
     void wake() const;
 
+    // Until stop() is called.
     void run();
+    void run_until(const std::function<bool()>& done, Time deadline);
     void stop() { stopping_ = true; }
 
 private:

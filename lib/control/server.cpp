@@ -49,8 +49,8 @@ void Server::run() {
     // New clients start another daemon from here on.
     listening_.reset();
     options_.listener = Fd();
-    cm->close_all();
     sessions.clear();
+    cm->close_all();
     services.capture.flush();
 }
 
