@@ -1,6 +1,7 @@
 """Each addressing rule as scapy and tshark see it, on the device of config/trunk.toml."""
 
 import errno
+import itertools
 from collections import namedtuple
 
 import pytest
@@ -105,7 +106,9 @@ def error_of(command, **arguments):
 @on_both_ports
 def test_the_source_gid_decides_tag_mac_and_header(rig):
     for gid in GIDS:
-        assert rig.probe.query_gid(gid=gid.index) == {"address": gid.address, "type": gid.version}
+        assert rig.probe.query_gid(gid=gid.index) == {
+            "address": gid.address, "type": gid.version, "mac": gid.mac,
+            "vlan": gid.vlan or UNTAGGED}
         rig.send_from(gid, sl=5, hops=9, tclass=0x68, flow=0x5ba59)
 
     rows = tshark(rig.wire.save(), "eth.src", "eth.dst", "vlan.id", "vlan.priority", "udp.srcport",
@@ -124,11 +127,11 @@ def test_the_source_gid_decides_tag_mac_and_header(rig):
 
 @on_both_ports
 def test_every_gid_receives_reports_the_link_and_replies_the_same_way(rig):
-    for gid in GIDS:
+    for gid, extended in itertools.product(GIDS, (0, 1)):
         rig.inject(gid, priority=3)
-        assert rig.probe.receive() == {
+        assert rig.probe.receive(extended=extended) == {
             "status": 0, **rig.ud, "peer": 77, "mac": mac_of(gid.peer, gid.vlan),
-            "vlan": gid.vlan or UNTAGGED, "priority": 3 if gid.vlan else 0,
+            "vlan": gid.vlan or UNTAGGED, "priority": 3 if gid.vlan else 0, "gid": gid.index,
             "network": network_of(gid), "sl": network_of(gid) | (8 if gid.version == 2 else 0)}
         reply = rig.send(rig.probe.reply_ah())
         assert link_of(reply) == link_from(gid)
@@ -181,15 +184,14 @@ def test_handles_and_paths_give_back_what_they_were_given(rig):
 def test_wrong_addresses_are_refused(rig):
     assert error_of(rig.probe.query_gid, gid=10) == errno.ENODATA
     assert error_of(rig.probe.query_gid, gid=256) == errno.EINVAL
-    assert error_of(rig.probe.create_ah, gid=10, to=IPV4.peer) == errno.ENODATA
+    assert error_of(rig.probe.create_ah, gid=10, to=IPV4.peer) == errno.EINVAL
     assert error_of(rig.probe.create_ah, gid=IPV4.index, to=IPV6.peer) == errno.EINVAL
     assert error_of(rig.probe.create_ah, gid=VLAN_100.index, to=IPV4.peer) == errno.ENETUNREACH
 
 
 def test_a_handle_from_another_pd_is_refused(rig):
     handle = rig.probe.create_ah(gid=IPV4.index, to=IPV4.peer, other_pd=1)
-    rig.probe.send(**rig.ud, **handle, peer=77)
-    assert rig.probe.sent() == {"status": LOC_QP_OP_ERR}
+    assert error_of(rig.probe.send, **rig.ud, **handle, peer=77) == errno.EINVAL
     assert rig.daemon.device()["counters"]["sent_pkts"] == 0
 
 
@@ -354,7 +356,7 @@ def test_adding_and_deleting_an_address_that_is_in_use(rig):
 
 
 def test_wrong_address_commands_are_explained(rig):
-    for command, words in [("add 192.0.2.1/24", "already has address 192.0.2.1"),
+    for command, words in [("add 192.0.2.1/24", "already has 192.0.2.1"),
                            ("del 192.0.2.7/24", "192.0.2.7"),
                            ("add 192.0.2.7/24 --vlan 4095", "4094")]:
         refused = rig.daemon.control(f"address {command}", check=False)
@@ -376,10 +378,12 @@ def test_a_link_that_is_down_carries_nothing(rig):
     assert rig.send(handle)[BTH].dqpn == 77
 
 
+@on_both_ports
 def test_losing_the_carrier_raises_the_port_events(rig, host):
     for state, event in ("down", PORT_ERR), ("up", PORT_ACTIVE):
         host.ip(f"link set far {state}")
         assert rig.probe.event() == {"type": event}
+    assert link_of(rig.send_from(IPV4)) == link_from(IPV4)
 
 
 def test_every_entry_of_full_tables_carries_traffic(host):

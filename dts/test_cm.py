@@ -104,7 +104,7 @@ def test_synchronous_calls(nic, server, client):
         assert "end 0" in process.stdout
 
 
-@pytest.mark.parametrize("mode", ["blocking", "async"])
+@pytest.mark.parametrize("mode", ["blocking", "nonblocking"])
 def test_rstream(nic, mode):
     command = f"rstream -S 70000 -C 20 -I 2 -T verify -T {mode}"
     _, client = run_cm_pair(nic, command, nic, f"{command} -s {LOOPBACK}")
@@ -156,10 +156,12 @@ def test_xsrq_pingpong(nic):
 
 def test_qperf(nic):
     require("qperf")
-    tests = ["rc_bw", "rc_lat", "rc_rdma_read_bw", "rc_rdma_write_lat", "rc_compare_swap_mr",
-             "ver_rc_fetch_add"]
+    # Its other RDMA tests address by LID, which no RoCE device has.
+    tests = """rc_bw rc_bi_bw rc_lat rc_rdma_read_bw rc_rdma_read_lat rc_rdma_write_bw
+        rc_rdma_write_lat rc_rdma_write_poll_lat rc_compare_swap_mr rc_fetch_add_mr
+        ver_rc_compare_swap ver_rc_fetch_add""".split()
     server, client = start_pair(nic, "qperf", nic,
-                                ["qperf", LOOPBACK, "-cm1", "-t", "0.2", *tests], 19765)
+                                ["qperf", LOOPBACK, "-cm1", "-t", "1", *tests], 19765)
     client.wait()
     server.stop()
     assert re.findall(r"^(\w+):\n +\w+ += +[1-9]", client.stdout, re.MULTILINE) == tests

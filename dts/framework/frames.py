@@ -1,5 +1,6 @@
 """Frames as others see them: scapy on a host's interface, and tshark on a capture."""
 
+import errno
 import socket
 import struct
 import subprocess
@@ -48,6 +49,11 @@ class Wire:
                 data, ancillary, _, _ = self._socket.recvmsg(1 << 16, 64)
             except (BlockingIOError, TimeoutError):
                 return
+            except OSError as error:
+                # Said once, each time that the interface goes down.
+                if error.errno != errno.ENETDOWN:
+                    raise
+                continue
             # The kernel takes the VLAN tag out of the frame.
             status, *_, tci, tpid = _AUXDATA.unpack(ancillary[0][2])
             if status & _TP_STATUS_VLAN_VALID:

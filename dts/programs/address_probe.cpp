@@ -2,6 +2,7 @@
 //
 // A line is `COMMAND KEY=VALUE...`. Its answer is one line of KEY=VALUE, or `errno=N`.
 #include <fmt/format.h>
+#include <unistd.h>
 #include <uroce/dv.h>
 
 #include <array>
@@ -21,6 +22,10 @@ using verbs::must;
 
 std::string text_of(const ibv_gid& gid) { return Gid::from_bytes(gid.raw).to_string(); }
 
+std::string describe_link(const uint8_t (&mac)[6], uint16_t vlan) {
+    return fmt::format("mac={} vlan={}", std::bit_cast<uroce::wire::Mac>(mac).to_string(), vlan);
+}
+
 class Arguments {
 public:
     explicit Arguments(std::istream& line) {
@@ -33,13 +38,17 @@ public:
     ibv_gid gid(const std::string& key) const {
         return std::bit_cast<ibv_gid>(Gid::parse(values_.at(key)).value());
     }
-    ibv_ah_attr address() const {
+    verbs::Path path() const {
         const auto byte = [this](const char* key) { return static_cast<uint8_t>((*this)[key]); };
-        return {.grh = {gid("to"), (*this)["flow"], byte("gid"), byte("hops"), byte("tclass")},
-                .sl = byte("sl"),
-                .is_global = 1,
-                .port_num = verbs::kPort};
+        return {.gid_index = byte("gid"),
+                .timeout = byte("timeout"),
+                .retries = 1,
+                .traffic_class = byte("tclass"),
+                .flow_label = (*this)["flow"],
+                .hop_limit = byte("hops"),
+                .service_level = byte("sl")};
     }
+    ibv_ah_attr address() const { return verbs::address_of(gid("to"), path()); }
 
 private:
     std::map<std::string, std::string> values_;
@@ -64,7 +73,7 @@ public:
     }
     std::string query_ah(const Arguments& in) {
         ibv_ah_attr address{};
-        must(urocedv_query_ah(handles_.at(in["ah"]).get(), &address), "query the handle");
+        urocedv_query_ah(handles_.at(in["ah"]).get(), &address);
         return describe(address);
     }
     std::string destroy_ah(const Arguments& in) {
@@ -79,22 +88,21 @@ public:
                                     .qp_type = static_cast<ibv_qp_type>(in["type"]),
                                     .sq_sig_all = 1};
         verbs::Qp qp(must(ibv_create_qp(pd_.get(), &attributes), "create a QP"));
-        if (qp->qp_type == IBV_QPT_UD) make_ready(qp.get(), {});
+        if (qp->qp_type == IBV_QPT_UD) make_ready(qp.get(), {}, {});
         const uint32_t number = qp->qp_num;
         qps_[number] = std::move(qp);
         return fmt::format("qp={}", number);
     }
     std::string connect(const Arguments& in) {
-        make_ready(qp(in), {.dest_qp_num = in["peer"],
-                            .ah_attr = in.address(),
-                            .timeout = static_cast<uint8_t>(in["timeout"])});
+        make_ready(qp(in), {in.gid("to"), in["peer"]}, in.path());
         return "";
     }
     std::string arm(const Arguments& in) {
         modify(qp(in), IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE,
                {.path_mig_state = IBV_MIG_REARM,
                 .alt_ah_attr = in.address(),
-                .alt_port_num = verbs::kPort});
+                .alt_port_num = verbs::kPort,
+                .alt_timeout = in.path().timeout});
         return "";
     }
     std::string migrate(const Arguments& in) {
@@ -122,15 +130,17 @@ public:
     std::string sent(const Arguments&) {
         return fmt::format("status={}", int{verbs::wait_completion(sent_.get()).status});
     }
-    std::string receive(const Arguments&) {
-        const ibv_wc& wc = last_received_ = verbs::wait_completion(received_.get());
+    std::string receive(const Arguments& in) {
+        urocedv_wc_info info{};
+        ibv_wc& wc = last_received_;
+        while (!(in["extended"] ? poll_extended(wc, info)
+                                : urocedv_poll_cq(received_.get(), 1, &wc, &info) == 1))
+            ::usleep(1000);
         post_receive(qps_.at(wc.qp_num).get());
-        urocedv_wc_link link{};
-        must(urocedv_read_link(received_.get(), &link), "read the link header");
-        return fmt::format("status={} qp={} peer={} sl={} mac={} vlan={} priority={} network={}",
+        return fmt::format("status={} qp={} peer={} sl={} {} priority={} network={} gid={}",
                            int{wc.status}, wc.qp_num, wc.src_qp, wc.sl,
-                           std::bit_cast<uroce::wire::Mac>(link.smac).to_string(), link.vlan_id,
-                           link.priority, int{link.network_type});
+                           describe_link(info.smac, info.vlan_id), info.priority, info.network_type,
+                           info.gid_index);
     }
 
     std::string event(const Arguments&) {
@@ -142,7 +152,10 @@ public:
     std::string query_gid(const Arguments& in) {
         ibv_gid_entry entry{};
         must(ibv_query_gid_ex(context_.get(), verbs::kPort, in["gid"], &entry, 0), "query a GID");
-        return fmt::format("address={} type={}", text_of(entry.gid), entry.gid_type);
+        urocedv_gid_info info{};
+        must(urocedv_query_gid(context_.get(), in["gid"], &info), "query a GID's link");
+        return fmt::format("address={} type={} {}", text_of(entry.gid), entry.gid_type,
+                           describe_link(info.smac, info.vlan_id));
     }
 
 private:
@@ -155,9 +168,26 @@ private:
     static void modify(ibv_qp* qp, int mask, ibv_qp_attr attributes) {
         must(ibv_modify_qp(qp, &attributes, mask), "modify the QP");
     }
-    void make_ready(ibv_qp* qp, const ibv_qp_attr& path) {
-        verbs::connect(qp, {.qpn = path.dest_qp_num}, {.timeout = path.timeout, .retries = 1},
-                       path.ah_attr);
+    static ibv_cq_ex* create_extended_cq(ibv_context* context) {
+        if (!urocedv_is_supported(context->device)) uroce::fail(ENODEV, "the device is not uroce");
+        ibv_cq_init_attr_ex attributes{.cqe = 256, .wc_flags = IBV_WC_STANDARD_FLAGS};
+        return must(ibv_create_cq_ex(context, &attributes), "create a CQ");
+    }
+    bool poll_extended(ibv_wc& wc, urocedv_wc_info& info) const {
+        ibv_poll_cq_attr attributes{};
+        if (ibv_start_poll(extended_, &attributes) != 0) return false;
+        wc = {.status = extended_->status,
+              .qp_num = ibv_wc_read_qp_num(extended_),
+              .src_qp = ibv_wc_read_src_qp(extended_),
+              .wc_flags = ibv_wc_read_wc_flags(extended_),
+              .sl = ibv_wc_read_sl(extended_),
+              .dlid_path_bits = ibv_wc_read_dlid_path_bits(extended_)};
+        urocedv_wc_read_info(extended_, &info);
+        ibv_end_poll(extended_);
+        return true;
+    }
+    void make_ready(ibv_qp* qp, const verbs::Endpoint& peer, const verbs::Path& path) {
+        verbs::connect(qp, peer, path);
         for (int i = 0; i < 8; ++i) post_receive(qp);
     }
     void post_receive(ibv_qp* qp) {
@@ -175,7 +205,8 @@ private:
     verbs::Pd other_pd_ = verbs::alloc_pd(context_.get());
     verbs::Mr region_ = verbs::reg_mr(pd_.get(), &inbox_, sizeof inbox_);
     verbs::Cq sent_ = verbs::create_cq(context_.get(), 256);
-    verbs::Cq received_ = verbs::create_cq(context_.get(), 256);
+    ibv_cq_ex* extended_ = create_extended_cq(context_.get());
+    verbs::Cq received_{ibv_cq_ex_to_cq(extended_)};
     std::vector<verbs::Ah> handles_;
     std::map<uint32_t, verbs::Qp> qps_;
 };

@@ -118,13 +118,18 @@ struct Path {
     uint8_t reads_and_atomics = 16;
     uint8_t traffic_class = 0;
     int access = kAllAccess;
+    uint32_t flow_label = 0;
+    uint8_t hop_limit = 64;
+    uint8_t service_level = 0;
 };
 
 inline ibv_ah_attr address_of(const ibv_gid& gid, const Path& path) {
     return {.grh = {.dgid = gid,
+                    .flow_label = path.flow_label,
                     .sgid_index = static_cast<uint8_t>(path.gid_index),
-                    .hop_limit = 64,
+                    .hop_limit = path.hop_limit,
                     .traffic_class = path.traffic_class},
+            .sl = path.service_level,
             .is_global = 1,
             .port_num = kPort};
 }
