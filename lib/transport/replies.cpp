@@ -124,10 +124,10 @@ void Replies::send_atomic_response(const Answer& answer) {
     qp_.send(qp_.path, headers, 0, this);
 }
 
-void Replies::send_acknowledgement(wire::Psn expected, uint32_t msn) {
+void Replies::send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn) {
     if (!syndrome_ || answers_due() || !qp_.env.can_send()) return;
     wire::Headers headers =
-        qp_.headers(Operation::acknowledge, expected - (wire::is_ack(*syndrome_) ? 1 : 0));
+        qp_.headers(Operation::acknowledge, wire::is_ack(*syndrome_) ? acknowledged : expected);
     headers.syndrome = *std::exchange(syndrome_, std::nullopt);
     headers.msn = msn;
     qp_.send(qp_.path, headers, 0, this);

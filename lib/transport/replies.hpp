@@ -60,7 +60,7 @@ public:
     bool is_due() const { return answers_due() || syndrome_; }
     // Stops at a READ whose key no longer holds, and returns the PSN that it could not send.
     std::optional<wire::Psn> send_answers(unsigned quantum);
-    void send_acknowledgement(wire::Psn expected, uint32_t msn);
+    void send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
 
 private:
     Answer& at(uint32_t index) { return answers_[index & (answers_.size() - 1)]; }

@@ -10,6 +10,7 @@ using wire::Syndrome;
 
 void Responder::start(wire::Psn expected) {
     expected_psn_ = expected;
+    last_data_psn_ = expected - 1;
     msn_ = 0;
     nak_outstanding_ = false;
     message_ = {};
@@ -50,8 +51,9 @@ void Responder::receive_reliable(const Arrival& arrival) {
     expected_psn_ = expected_psn_ + (kind == Kind::read ? qp_.mtu().packets(headers.length) : 1);
     msn_ += arrival.info.has(wire::kLast);
     if (std::exchange(nak_outstanding_, false)) replies_.withdraw_rnr();
-    if (headers.ack_requested && (kind == Kind::send || kind == Kind::write))
-        replies_.acknowledge();
+    if (kind != Kind::send && kind != Kind::write) return;
+    last_data_psn_ = headers.psn;
+    if (headers.ack_requested) replies_.acknowledge();
 }
 
 void Responder::receive_duplicate(const Arrival& arrival) {

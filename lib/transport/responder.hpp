@@ -25,7 +25,7 @@ public:
     bool transmit(unsigned quantum);
     bool has_work() const { return replies_.is_due(); }
     bool owes_only_acknowledgement() const { return has_work() && !replies_.answers_due(); }
-    void acknowledge() { replies_.send_acknowledgement(expected_psn_, msn_); }
+    void acknowledge() { replies_.send_acknowledgement(last_data_psn_, expected_psn_, msn_); }
 
     wire::Psn expected_psn() const { return expected_psn_; }
     Receiver& receiver() { return receiver_; }
@@ -59,6 +59,9 @@ private:
 
     QpContext& qp_;
     wire::Psn expected_psn_;
+    // Of the newest SEND or WRITE packet. An ACK names no READ or atomic, which Soft-RoCE would
+    // then complete without its result.
+    wire::Psn last_data_psn_;
     uint32_t msn_ = 0;
     bool nak_outstanding_ = false;
     Message message_;

@@ -89,6 +89,15 @@ TEST_CASE_METHOD(Connected, "An atomic must be aligned") {
     check_told(b, Blame::elsewhere, "not 8-byte aligned");
 }
 
+TEST_CASE_METHOD(Connected, "The ACK of a duplicate names no READ or atomic") {
+    const auto opcode = GENERATE(IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD);
+    run({transfer(IBV_WR_RDMA_WRITE, 8), transfer(IBV_WR_RDMA_WRITE, 8), transfer(opcode, 8)});
+    const wire::Headers first = parse_valid(frames.front()).headers;
+    forge(b, first, 8);
+    CHECK(last_sent().opcode == rc(Operation::acknowledge));
+    CHECK(last_sent().psn == first.psn + 1);
+}
+
 TEST_CASE_METHOD(Pair, "A responder holds its peer to max_dest_rd_atomic") {
     a.connect(b, {.reads = 4});
     b.connect(a, {.reads = 2});
