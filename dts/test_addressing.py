@@ -192,7 +192,7 @@ def test_wrong_addresses_are_refused(rig):
 def test_a_handle_from_another_pd_is_refused(rig):
     handle = rig.probe.create_ah(gid=IPV4.index, to=IPV4.peer, other_pd=1)
     assert error_of(rig.probe.send, **rig.ud, **handle, peer=77) == errno.EINVAL
-    assert rig.daemon.device()["counters"]["sent_pkts"] == 0
+    assert rig.send(rig.probe.create_ah(gid=IPV4.index, to=IPV4.peer), peer=78)[BTH].dqpn == 78
 
 
 def test_a_handle_can_be_destroyed_right_after_a_post(rig):

@@ -1,5 +1,6 @@
 """What differs between DPDK drivers. test_examples.py carries traffic over each of them."""
 
+import statistics
 import time
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from scapy.layers.l2 import Ether
 from scapy.utils import rdpcap, wrpcap
 
 from framework.frames import Wire
+from framework.process import cpu_seconds
 from framework.traffic import WORKLOADS, exchange
 from framework.uroce import small_eal
 
@@ -75,17 +77,29 @@ def test_a_memif_client_finds_a_late_server_and_its_successor(tree, host):
         assert server.process.stop().returncode == 0
 
 
-def cpu_seconds(pid):
-    return sum(int(path.read_text().split()[0])
-               for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+def wake_ups(pid):
+    return sum(int(path.read_text().split()[2])
+               for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
 
 
-def test_an_idle_daemon_on_af_packet_sleeps_and_wakes(host):
+@pytest.mark.parametrize("port", ['port = "net_af_packet0,iface=eth0"', 'interface = "eth0"'],
+                         ids=["af_packet", "interface"])
+def test_an_idle_daemon_sleeps_until_a_frame_wakes_it(host, port):
     host.veth("eth0", "far")
     wire = Wire(host, "far")
-    daemon = host.daemon(config("net_af_packet0,iface=eth0"), root=True)
-    before = cpu_seconds(daemon.process.pid)
-    time.sleep(1)
-    assert cpu_seconds(daemon.process.pid) - before < 0.1
-    wire.send(PING)
-    wire.expect(is_echo_reply)
+    pid = host.daemon(config("").replace('port = ""', port), root=True).process.pid
+    before = cpu_seconds(pid), wake_ups(pid)
+    time.sleep(2)
+    load = (cpu_seconds(pid) - before[0]) / 2
+    assert load < 0.03
+    assert wake_ups(pid) - before[1] < 400, "it polls"
+
+    delays = []
+    for _ in range(21):
+        time.sleep(0.02)
+        sent = wire.send(PING)
+        delays.append(wire.expect(is_echo_reply).time - sent)
+    print(f"idle: {load:.2%} of a core; answers in {statistics.median(delays) * 1e3:.2f} ms, "
+          f"at worst {max(delays) * 1e3:.2f}")
+    # The rest may have waited for a core.
+    assert min(delays) < 0.002

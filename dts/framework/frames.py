@@ -22,6 +22,7 @@ __all__ = ["BTH", "Wire", "tshark"]
 _ETH_P_ALL = 3
 _SOL_PACKET = 263
 _PACKET_AUXDATA = 8
+_SO_TIMESTAMP = 29
 _TP_STATUS_VLAN_VALID = 1 << 4
 _AUXDATA = struct.Struct("IIIHHHH")
 
@@ -34,11 +35,16 @@ class Wire:
         self._lab = host.lab
         self._socket = host.open_socket(socket.AF_PACKET, socket.SOCK_RAW)
         self._socket.setsockopt(_SOL_PACKET, _PACKET_AUXDATA, 1)
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 20)
         self._socket.bind((interface, _ETH_P_ALL))
 
-    def send(self, frame: Packet) -> None:
-        self._socket.send(bytes(frame))
+    def send(self, frame: Packet) -> float:
+        """Returns the time. That of a received frame is its `time`."""
+        data = bytes(frame)
+        now = time.time()
+        self._socket.send(data)
+        return now
 
     def frames(self, duration: float = 0) -> Iterator[Packet]:
         """The frames that wait, and those that arrive within `duration` seconds."""
@@ -46,7 +52,7 @@ class Wire:
         while True:
             self._socket.settimeout(max(0, deadline - time.monotonic()))
             try:
-                data, ancillary, _, _ = self._socket.recvmsg(1 << 16, 64)
+                data, ancillary, _, _ = self._socket.recvmsg(1 << 16, 128)
             except (BlockingIOError, TimeoutError):
                 return
             except OSError as error:
@@ -54,11 +60,14 @@ class Wire:
                 if error.errno != errno.ENETDOWN:
                     raise
                 continue
+            notes = {level: value for level, _, value in ancillary}
             # The kernel takes the VLAN tag out of the frame.
-            status, *_, tci, tpid = _AUXDATA.unpack(ancillary[0][2])
+            status, *_, tci, tpid = _AUXDATA.unpack(notes[_SOL_PACKET])
             if status & _TP_STATUS_VLAN_VALID:
                 data = data[:12] + struct.pack("!HH", tpid, tci) + data[12:]
             self.seen.append(Ether(data))
+            seconds, microseconds = struct.unpack("ll", notes[socket.SOL_SOCKET])
+            self.seen[-1].time = seconds + microseconds / 1e6
             yield self.seen[-1]
 
     def expect(self, wanted: Callable[[Packet], object], timeout: float = TIMEOUT) -> Packet:

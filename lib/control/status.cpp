@@ -55,6 +55,7 @@ Json qps_of(Device& device, const Viewer& viewer) {
                         {"type", name_of(pair->qp.type())},
                         {"state", transport::name_of(pair->qp.state())},
                         {"pid", pair->owner().pid},
+                        {"worker", pair->qp.worker},
                         {"sent_pkts", counters.sent_pkts},
                         {"sent_bytes", counters.sent_bytes},
                         {"rcvd_pkts", counters.rcvd_pkts},
