@@ -39,6 +39,7 @@ struct Shape {
     uint32_t max_inline = 128;
     uint32_t one_way = false;
     uint32_t shared_counter = false;
+    uint32_t no_fences = false;
 
     bool operator==(const Shape&) const = default;
 };
@@ -117,6 +118,7 @@ inline std::vector<Flag> flags_for(Options& options) {
          set(options.poll_last_byte)},
         {"late-receives", 0, "", "post receives after the sends, which provokes RNR",
          set(options.late_receives)},
+        {"no-fences", 0, "", "* never set IBV_SEND_FENCE", set(shape.no_fences)},
         {"seed", 0, "N", "* decides every operation and byte (1)", number(shape.seed)},
         {"type", 'c', "TYPE", "* rc, uc or ud (rc)",
          [&](Text t) { shape.type = IBV_QPT_RC + index_in(std::array{"rc", "uc", "ud"}, t); }},
@@ -133,6 +135,8 @@ inline std::vector<Flag> flags_for(Options& options) {
          number(shape.depth, 1, 1U << 15)},
         {"size", 's', "BYTES", "* the size of every message",
          [&](Text t) { shape.min_size = shape.max_size = number_in(t, 0, kMaxSize); }},
+        {"min-size", 0, "BYTES", "* the smallest of the random sizes (0)",
+         number(shape.min_size, 0, kMaxSize)},
         {"max-size", 0, "BYTES", "* the largest of the random sizes (20000)",
          number(shape.max_size, 0, kMaxSize)},
         {"sges", 0, "N", "* most pieces in a message (4)", number(shape.sges, 1, 32)},
@@ -165,7 +169,7 @@ inline void reconcile(Options& options) {
     if (shape.shared_counter) shape.opcodes = 1U << IBV_WR_ATOMIC_FETCH_AND_ADD;
     if (shape.opcodes == 0) shape.opcodes = possible;
     if (shape.opcodes & ~possible) fail(EINVAL, "this type of QP lacks that operation");
-    if (shape.min_size > shape.max_size) fail(EINVAL, "--max-size is less than --size");
+    if (shape.min_size > shape.max_size) fail(EINVAL, "--max-size is below the smallest size");
     if (options.threads > 1 && (options.srq || options.events))
         fail(EINVAL, "--threads goes with neither --srq nor --events");
     if (options.late_receives && shape.type != IBV_QPT_RC) fail(EINVAL, "--late-receives needs RC");

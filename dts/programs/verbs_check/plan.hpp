@@ -133,6 +133,7 @@ private:
     // A READ must see the WRITE before it, and a fenced operation the READ before it.
     const Operation* pick_source(const Operation& operation) {
         if (operations_.empty() || operation.is_atomic() || random_.one_in(2)) return nullptr;
+        if (shape_.no_fences && !operation.is_read()) return nullptr;
         const Operation& previous = operations_.back();
         return (operation.is_read() ? previous.is_write() : previous.is_read()) ? &previous
                                                                                 : nullptr;
