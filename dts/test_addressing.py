@@ -15,7 +15,8 @@ from framework.frames import BTH, Wire, tshark
 from framework.neighbor import Neighbor, datagram, ethernet, mac_of, roce, vlan_of
 from framework.probe import Probe
 from framework.process import wait_until
-from framework.traffic import as_gid, find_gid
+from framework.rdma_cm import run_example, run_rping
+from framework.traffic import WORKLOADS, as_gid, exchange, find_gid
 from framework.tree import CHECKOUT
 
 MAC, SECOND_MAC = "02:00:00:00:00:01", "02:00:00:00:02:01"
@@ -384,6 +385,23 @@ def test_losing_the_carrier_raises_the_port_events(rig, host):
         host.ip(f"link set far {state}")
         assert rig.probe.event() == {"type": event}
     assert link_of(rig.send_from(IPV4)) == link_from(IPV4)
+
+
+def test_stock_programs_over_roce_v1(tree, host):
+    tree.program("verbs-check")
+    host.veth("eth1", "eth2")
+    wire = Wire(host, "eth1")
+    a, b = (host.daemon(f"""[[device]]
+        interface = "eth{n}"
+        roce = ["v1"]
+        address = [{{ip = "192.0.2.{n}/24", vlan = 100}}]""", root=True) for n in (1, 2))
+    for workload in "rc_check", "uc_check", "ud_check":
+        for gid in 0, 1:
+            exchange(WORKLOADS[workload], a, b, (gid, gid))
+    run_rping(a, b, "192.0.2.1")
+    run_example("udaddy", a, b, "192.0.2.1")
+    rows = tshark(wire.save(), "eth.type", "vlan.etype", where="infiniband")
+    assert {tuple(row.values()) for row in rows} == {("0x8915", ""), ("0x8100", "0x8915")}
 
 
 def test_every_entry_of_full_tables_carries_traffic(host):

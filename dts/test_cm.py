@@ -130,14 +130,21 @@ def test_cmtime(nic):
     assert "error" not in client.output
 
 
-@pytest.mark.parametrize("network, group", [("ipv4", "239.1.2.3"), ("ipv6", "ff0e::1234")])
-def test_mckey(linked, network, group):
-    receiver, sender = (f"stdbuf -oL mckey -m {group} -b {ADDRESSES[network].format(number)}"
-                        for number in (1, 2))
-    receiving = linked[0].start(receiver)
+def start_mckey(receiver, receiver_options, sender, sender_options):
+    receiving = receiver.start(f"stdbuf -oL mckey {receiver_options}")
     receiving.expect("joined dgid")
-    wait_pair(receiving, linked[1].start(f"{sender} -s"))
-    assert "data transfers complete" in receiving.stdout
+    return receiving, sender.start(f"mckey -s {sender_options}")
+
+
+def test_mckey(nic, linked):
+    """All at once, since each sleeps for three seconds."""
+    pairs = [start_mckey(nic, "-m 239.1.2.3", nic, "-m 239.1.2.3")]
+    for network, group in ("ipv4", "239.1.2.3"), ("ipv6", "ff0e::1234"), ("vlan", "239.1.2.4"):
+        first, second = (f"-m {group} -b {ADDRESSES[network].format(n)}" for n in (1, 2))
+        pairs.append(start_mckey(linked[0], first, linked[1], second))
+    for receiving, sending in pairs:
+        wait_pair(receiving, sending)
+        assert "data transfers complete" in receiving.stdout
 
 
 @pytest.mark.parametrize("command", [

@@ -1,5 +1,6 @@
 """In a guest with huge pages: poll-mode drivers on emulated PCI NICs, and the kernel's VLANs."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -38,10 +39,10 @@ def rig(module_lab):
     """The guest's first two NICs are DPDK's, net2 is for --interface, and net3 carries TCP."""
     module_lab.tree.program("verbs-check")
     host = module_lab.host()
-    nics = [Nic("tap0", properties=",iommu_platform=on,disable-legacy=on"), Nic("tap1", "e1000"),
-            Nic("tap2"), Nic("tap3")]
+    nics = [Nic("tap0", queues=2, properties=",iommu_platform=on,disable-legacy=on,mq=on,rss=on"),
+            Nic("tap1", "e1000"), Nic("tap2"), Nic("tap3")]
     for nic in nics:
-        host.tap(nic.tap)
+        host.tap(nic.tap, multi_queue=nic.queues > 1)
     host.bridge("bridge", *(nic.tap for nic in nics))
     host.run("ethtool --offload bridge tx off", root=True)
     host.configure("bridge", f"{PEER_FOR_TCP}/24")
@@ -58,7 +59,8 @@ def rig(module_lab):
         ip link set net2 up
         ip link set net3 up
         ip address add 203.0.113.1/24 dev net3"""])
-    daemon = guest.daemon(guest_config(), base_eal=f"-l 0 -a {pci_address(0)} -a {pci_address(1)}")
+    daemon = guest.daemon(guest_config(),
+                          base_eal=f"--lcores 0@0,1@0 -a {pci_address(0)} -a {pci_address(1)}")
     return SimpleNamespace(guest=guest, daemon=daemon, peer=host.daemon(PEER, root=True))
 
 
@@ -73,6 +75,15 @@ def test_poll_mode_driver(rig, index, workload, vlan):
     rig.daemon.wait_for_link(index=index)
     check_traffic(rig, rig.daemon.using("--device", f"uroce{index}"), 2 if vlan else 1, workload,
                   vlan)
+
+
+def test_rss_spreads_connections_over_the_workers(rig):
+    rig.daemon.wait_for_link()
+    exchange("verbs-check -e -n 1 -q 24 -t 2 --max-size 2000 -g", rig.peer, rig.daemon,
+             (find_gid(rig.peer.device(), "192.0.2.9"), 1), PEER_FOR_TCP)
+    answer = rig.guest.run(["sh", "-c", "echo /ethdev/stats,0 | dpdk-telemetry.py"]).stdout
+    received = json.loads(answer.splitlines()[-1])["/ethdev/stats"]["q_ipackets"]
+    assert min(received[:2]) > 0
 
 
 def test_the_daemon_uses_huge_pages(rig):

@@ -72,8 +72,8 @@ class Host(Machine):
             host.run(["ethtool", "--offload", interface, "tx", "off"], root=True)
             host.configure(interface, mtu=mtu)
 
-    def tap(self, name: str, mtu: int = 1500) -> None:
-        self.ip(f"tuntap add dev {name} mode tap")
+    def tap(self, name: str, mtu: int = 1500, multi_queue: bool = False) -> None:
+        self.ip(f"tuntap add dev {name} mode tap {'multi_queue' if multi_queue else ''}")
         self.configure(name, mtu=mtu)
 
     def bridge(self, name: str, *members: str) -> None:
