@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 
+#include "verbs/cq.hpp"
 #include "verbs/registry.hpp"
 
 namespace uroce::verbs {
@@ -88,11 +89,13 @@ Fd Context::connect() {
 void Context::prepare_fork() {
     Registry::get().lock();
     contexts_lock.lock();
-    for (Context* context : all_contexts()) context->command_lock_.lock();
+    for (Context* context : all_contexts())
+        for (std::mutex* lock : context->locks()) lock->lock();
 }
 
 void Context::resume_parent() {
-    for (Context* context : all_contexts()) context->command_lock_.unlock();
+    for (Context* context : all_contexts())
+        for (std::mutex* lock : context->locks()) lock->unlock();
     contexts_lock.unlock();
     Registry::get().unlock();
 }
@@ -100,8 +103,10 @@ void Context::resume_parent() {
 void Context::resume_child() {
     resume_parent();
     Registry::get().disown_all();
-    for (Context* context : all_contexts())
+    for (Context* context : all_contexts()) {
+        for (Cq* cq : context->cqs) cq->is_parents = true;
         if (status_of([&] { context->rejoin(); }) != 0) context->mark_dead();
+    }
 }
 
 // The inherited connection keeps the context alive until ours does, even if the parent exits.

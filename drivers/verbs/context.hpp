@@ -101,6 +101,8 @@ private:
 
     std::vector<Fd> exchange(abi::Op op, std::span<const std::byte> request,
                              std::span<const int> sent, std::span<std::byte> reply);
+    // In the order in which they may be taken.
+    std::array<std::mutex*, 3> locks() { return {&cqs_lock, &chunks_lock_, &command_lock_}; }
     Fd connect();
     void rejoin();
     int report(int error, fmt::string_view format, fmt::format_args args);

@@ -99,6 +99,7 @@ void Cq::discard(uint32_t qpn) {
 
 // The worker may need this very core to produce what the program waits for.
 void Cq::idle() const {
+    is_parents.store(false, std::memory_order_relaxed);
     owner->look_for_daemon();
     ::sched_yield();
 }
@@ -142,7 +143,8 @@ void read_arrival(const abi::Cqe& entry, urocedv_wc_info& info) {
 
 void settle_payloads(Context& context, uint64_t gone_from, uint64_t gone_to) {
     const std::scoped_lock lock(context.cqs_lock);
-    for (Cq* cq : context.cqs)
+    for (Cq* cq : context.cqs) {
+        if (cq->is_parents) continue;
         cq->for_each_waiting([&](abi::Cqe& entry) {
             if (!(entry.flags & abi::kCqeCarriesPayload)) return;
             if (entry.payload_address >= gone_to ||
@@ -150,6 +152,7 @@ void settle_payloads(Context& context, uint64_t gone_from, uint64_t gone_to) {
                 Cq::deliver_payload(entry);
             entry.flags &= ~abi::kCqeCarriesPayload;
         });
+    }
 }
 
 void add_cq_ops(Context& context) {

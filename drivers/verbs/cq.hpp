@@ -82,6 +82,8 @@ struct Cq : ibv_cq_ex {
     std::array<Feed, abi::kMaxWorkers> feeds;
     std::set<Qp*> qps;
     bool had_last_event = false;
+    // From a fork until the child uses it. The parent may poll it or destroy it meanwhile.
+    mutable std::atomic<bool> is_parents = false;
 
 private:
     const abi::Cqe& accept(abi::Cqe& entry) {

@@ -11,6 +11,8 @@ Device& remembered(const std::string& socket, const abi::ListDevices::Device& li
                    unsigned index) {
     static std::mutex lock;
     static auto* devices = new std::list<Device>;  // outlives the program's destructors
+    [[maybe_unused]] static const int once =
+        ::pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
     const std::scoped_lock guard(lock);
     for (Device& known : *devices)
         if (known.socket == socket && known.guid == listed.guid &&

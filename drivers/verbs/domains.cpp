@@ -82,6 +82,7 @@ UROCE_VERB int ibv_dealloc_pd(ibv_pd* verbs) {
         Pd& pd = ours<Pd>(verbs);
         Context& context = Context::of(pd.context);
         if (pd.parent_domains) context.reject(EBUSY, "ibv_dealloc_pd: a parent domain uses it");
+        if (pd.users) context.reject(EBUSY, "ibv_dealloc_pd: a QP or MR uses the parent domain");
         if (pd.wrapped) {
             --pd.wrapped->parent_domains;
         } else {

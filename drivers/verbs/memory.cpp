@@ -19,10 +19,12 @@ struct Region : ibv_mr {
     void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined) {
         definition = defined;
         pd = domain;
+        pd_use = use(domain);
         addr = defined.device_memory ? nullptr : reinterpret_cast<void*>(defined.address);
         length = defined.length;
         if (!follows_addresses()) return;
         Registry::get().add(*this);
+        const std::scoped_lock lock(Registry::get());
         Context::of(context).readable.add(
             lkey, defined.access & IBV_ACCESS_ZERO_BASED ? 0 : defined.iova, length, addr);
     }
@@ -33,6 +35,7 @@ struct Region : ibv_mr {
     }
 
     abi::RegisterRegion definition{};
+    PdUse pd_use;
 };
 
 struct DeviceMemory : ibv_dm {

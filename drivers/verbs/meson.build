@@ -30,6 +30,7 @@ shared_library('ibverbs',
     gnu_symbol_visibility: 'inlineshidden',
     link_depends: ['version.map', stock_alias],
     link_args: [
+        '-Wl,--wrap=free,-z,initfirst',  # see unmapping.cpp
         '-Wl,--version-script=' + meson.current_source_dir() / 'version.map',
         '-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(stock_alias.full_path()),
     ],

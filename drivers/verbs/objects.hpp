@@ -16,7 +16,20 @@ struct Pd : ibv_pd {
     Pd* wrapped = nullptr;
     ibv_td* thread_domain = nullptr;
     std::atomic<unsigned> parent_domains = 0;
+    std::atomic<unsigned> users = 0;  // see PdUse
 };
+
+// Keeps a parent domain busy. The daemon does that for a PD, but knows of no parent domains.
+struct EndPdUse {
+    void operator()(Pd* pd) const { --pd->users; }
+};
+using PdUse = std::unique_ptr<Pd, EndPdUse>;
+
+inline PdUse use(ibv_pd* pd) {
+    if (!pd || !ours<Pd>(pd).wrapped) return nullptr;
+    ++ours<Pd>(pd).users;
+    return PdUse(&ours<Pd>(pd));
+}
 
 struct Xrcd : ibv_xrcd {
     using Base = ibv_xrcd;
@@ -65,6 +78,7 @@ struct Qp : ibv_qp_ex {
     alignas(abi::kCacheLine) std::atomic<uint32_t> sends_freed = 0;
 
     ReceiveRing receives;
+    PdUse pd_use;
 };
 
 uint32_t opcodes_of(ibv_qp_type type);

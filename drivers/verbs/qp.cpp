@@ -67,6 +67,7 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
                           context.handle_of(base.recv_cq), context.handle_of(base.srq), wanted->cap,
                           wanted->sq_sig_all != 0, reinterpret_cast<uint64_t>(qp.get())});
 
+        qp->pd_use = use(base.pd);
         base.handle = reply.handle;
         base.qp_num = reply.qpn;
         qp->worker = reply.worker;
@@ -84,6 +85,7 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
         for_each_cq(*qp, [&](Cq& cq) {
             const std::scoped_lock lock(cq.lock);
             cq.qps.insert(qp.get());
+            cq.is_parents = false;
         });
         return &qp.release()->qp_base;
     });

@@ -6,15 +6,14 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
-#include <mutex>
 
 namespace uroce::verbs {
 
 // A cache: a region that it lacks is left to the worker. Readers take no lock.
 class ReadableRegions {
 public:
+    // With the registry locked.
     void add(uint32_t key, uint64_t iova, uint64_t length, const void* address) {
-        const std::scoped_lock lock(writing_);
         Entry& entry = entries_[index(key)];
         entry.key = 0;
         entry.iova = iova;
@@ -47,7 +46,6 @@ private:
     static size_t index(uint32_t key) { return (key >> 8) % kEntries; }
 
     std::array<Entry, kEntries> entries_{};
-    std::mutex writing_;
 };
 
 }  // namespace uroce::verbs

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <mutex>
 #include <set>
+#include <utility>
 
 #include "verbs/context.hpp"
 
@@ -18,6 +19,11 @@ public:
     static Registry& get();
     // False while there is nothing to look for, and in calls that the registry itself causes.
     static bool is_watching() { return size_.load(std::memory_order_relaxed) > 0 && !inside_; }
+    static void unwatched(const auto& action) {
+        const bool was_inside = std::exchange(inside_, true);
+        action();
+        inside_ = was_inside;
+    }
 
     void add(const ibv_mr& region);
     void remove(const ibv_mr& region);

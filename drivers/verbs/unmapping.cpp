@@ -8,6 +8,7 @@
 #include "verbs/registry.hpp"
 
 extern "C" void __libc_free(void*);
+extern "C" void __real_free(void*);
 extern "C" void* __curbrk;
 
 namespace uroce::verbs {
@@ -105,7 +106,17 @@ UROCE_INTERPOSE(int, shmdt, (const void* start)) {
     return result;
 }
 
-// Looking a symbol up can itself free memory, so this is done before anything else can fail.
-[[gnu::constructor]] static void find_free() { next_free.find(); }
+// The linker sends this library's own calls here. They come with its locks held, which the
+// registry may need.
+extern "C" [[gnu::visibility("hidden")]] void __wrap_free(void* block) {
+    Registry::unwatched([&] { __real_free(block); });
+}
+
+// dlsym frees its last error, so the allocator's functions cannot call it once there may be one.
+// With -z initfirst, this runs even before a sanitizer starts.
+[[gnu::constructor(101)]] static void find_allocator() {
+    next_free.find();
+    next_realloc.find();
+}
 
 }  // namespace uroce::verbs

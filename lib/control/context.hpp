@@ -84,6 +84,7 @@ public:
     Arena arena;
     EventChannel async_events;
     uint64_t device_memory_used = 0;
+    bool inline_limit_explained = false;
 
 private:
     // For the kinds that take a descriptor each, and have no limit in verbs.

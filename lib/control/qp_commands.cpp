@@ -69,10 +69,12 @@ void add_send_queue(Context& context, QpHandle& qp, const abi::CreateQp& request
     const fault::Limits limits = context.device.limits();
     check_at_most("max_send_wr", wanted.max_send_wr, "max_qp_wr", limits.max_qp_wr);
     check_at_most("max_send_sge", wanted.max_send_sge, "max_sge", limits.max_sge);
-    // Verbs has no other way to ask for this limit.
-    if (wanted.max_inline_data > limits.max_inline_data)
+    // Verbs has no other way to ask for this limit, and libfabric asks dozens of times.
+    if (wanted.max_inline_data > limits.max_inline_data) {
+        if (std::exchange(context.inline_limit_explained, true)) throw Blameless(EINVAL, "");
         throw Blameless(EINVAL, fmt::format("max_inline_data is {}, above the limit of {}",
                                             wanted.max_inline_data, limits.max_inline_data));
+    }
 
     granted.max_send_sge = std::max(wanted.max_send_sge, 1U);
     const size_t body =

@@ -138,6 +138,7 @@ void Session::await(const addressing::Path& path, abi::Message message) {
 
 void Session::refuse(const CommandInfo* command, const Error& error, abi::Blame blame) {
     std::string text = error.what();
+    if (text.empty()) return reply(error.code(), text);
     const bool names_itself =
         text.starts_with("ibv_") || text.starts_with("modify QP") || text.starts_with("destroy");
     if (command && !command->verb.empty() && !names_itself)
