@@ -1,8 +1,5 @@
 #include "doctor.hpp"
 
-#include <sys/mman.h>
-#include <sys/wait.h>
-
 #include <sstream>
 
 #include "abi/socket.hpp"
@@ -19,25 +16,6 @@ namespace uroce::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct Outcome {
-    bool succeeded;
-    std::string output;
-};
-
-Outcome outcome_of(const std::vector<std::string>& command) {
-    const Fd log(check(::memfd_create("uroce-doctor", MFD_CLOEXEC), "make a file in memory"));
-    const pid_t child = check(::fork(), "start a process");
-    if (child == 0) {
-        for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(log.get(), stream);
-        exec(command);
-        ::_exit(EXIT_FAILURE);
-    }
-    int status = 0;
-    check(::waitpid(child, &status, 0), "wait for " + command[0]);
-    const std::string output = config::read_file(fmt::format("/proc/self/fd/{}", log.get()));
-    return {status == 0, std::string(trim(output))};
-}
 
 // Turns a check that throws into a finding.
 template <class Check>
@@ -84,7 +62,7 @@ void check_stock_library(Findings& findings) {
 
 // The loader's first complaint about verbs, with uroce's libraries in place.
 std::string unresolved_verb(const fs::path& program) {
-    add_shims(library_folder());
+    add_shims(library_folder(), find_stock_library(program));
     std::istringstream lines(outcome_of({"ldd", "-r", program}).output);
     remove_shims();
     const auto has = [](const std::string& line, const char* text) {
@@ -107,7 +85,7 @@ void check_program(const std::string& name, Findings& findings) {
     if (const std::string complaint = unresolved_verb(*program); !complaint.empty())
         return findings.fail(
             "program", fmt::format("{} needs another libibverbs: {}", quote(name), complaint),
-            "build uroce with PKG_CONFIG_PATH leading to the program's libibverbs");
+            "put the folder of the libibverbs that it was built with on LD_LIBRARY_PATH");
     findings.good("program", quote(program->string()) + " can load uroce's libraries");
 }
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 #include "installation.hpp"
 
 namespace uroce::cli {
@@ -37,8 +38,21 @@ bool is_shim_folder(const fs::path& folder) {
 }
 
 bool is_shim(const fs::path& library) {
-    return library == kPreloadLibrary || library == kVerbsAlias ||
-           is_shim_folder(library.parent_path());
+    return library.filename().string().starts_with(kVerbsLibrary) || library == kPreloadLibrary ||
+           library == kVerbsAlias || is_shim_folder(library.parent_path());
+}
+
+// What our library leaves undefined comes from the system's, through kStockAlias. A program's own
+// rdma-core has other private symbols, so its library is loaded as well, and comes before that.
+std::string behind_shims(const fs::path& folder, const fs::path& stock_library) {
+    std::error_code ignored;
+    if (fs::equivalent(stock_library, folder / kStockAlias, ignored)) return {};
+    if (stock_library.string().find_first_of(" :") == std::string::npos) return stock_library;
+    fmt::print(stderr,
+               "uroce: the system's libibverbs stands in for {}, because LD_PRELOAD cannot hold a "
+               "path with ' ' or ':'\n",
+               quote(stock_library.string()));
+    return {};
 }
 
 }  // namespace
@@ -57,7 +71,7 @@ void remove_shims() {
     remove_entries("LD_LIBRARY_PATH", ":;", is_shim_folder);
 }
 
-void add_shims(const fs::path& folder) {
+void add_shims(const fs::path& folder, const fs::path& stock_library) {
     if (folder.string().find_first_of(":;") != std::string::npos)
         fail(EINVAL, "the dynamic loader cannot search {}; install in a path without ':' or ';'",
              folder.string());
@@ -66,7 +80,8 @@ void add_shims(const fs::path& folder) {
                                   ? joined(folder / kVerbsLibrary, folder / kPreloadLibrary)
                                   : joined(kVerbsAlias, kPreloadLibrary);
     // The user's own preloads come first, so that they can wrap verbs.
-    set_variable("LD_PRELOAD", joined(variable("LD_PRELOAD"), shims));
+    set_variable("LD_PRELOAD", joined(joined(variable("LD_PRELOAD"), shims),
+                                      behind_shims(folder, stock_library)));
     set_variable("LD_LIBRARY_PATH", joined(folder, variable("LD_LIBRARY_PATH")));
 
     const std::string allow_preloads = "verify_asan_link_order=0";

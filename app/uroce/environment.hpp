@@ -11,6 +11,7 @@ void set_variable(const char* name, const std::string& value);  // unsets if emp
 
 // Undoes what an enclosing `uroce run` did, whichever installation it came from.
 void remove_shims();
-void add_shims(const std::filesystem::path& folder);
+// `stock_library` is the program's own libibverbs, or empty.
+void add_shims(const std::filesystem::path& folder, const std::filesystem::path& stock_library);
 
 }  // namespace uroce::cli

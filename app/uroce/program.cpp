@@ -1,6 +1,8 @@
 #include "program.hpp"
 
+#include <dlfcn.h>
 #include <link.h>
+#include <sys/auxv.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -13,6 +15,8 @@
 
 #include "base/text.hpp"
 #include "environment.hpp"
+#include "exec.hpp"
+#include "installation.hpp"
 
 namespace uroce::cli {
 namespace {
@@ -71,15 +75,36 @@ const char* privilege_of(const fs::path& program) {
     return nullptr;
 }
 
+// An empty entry stands for the current folder.
+std::vector<fs::path> folders_in(const char* list) {
+    std::vector<fs::path> folders;
+    std::istringstream entries(variable(list));
+    for (std::string entry; std::getline(entries, entry, ':');)
+        folders.emplace_back(entry.empty() ? "." : entry);
+    return folders;
+}
+
+// Asks the dynamic loader, which runs none of the program's code for this.
+fs::path linked_library(const fs::path& program) {
+    Dl_info loader{};
+    if (linking_of(program) != Linking::dynamic ||
+        !::dladdr(reinterpret_cast<void*>(::getauxval(AT_BASE)), &loader))
+        return {};
+    const std::string list = outcome_of({loader.dli_fname, "--list", program}).output;
+    const std::string lead = fmt::format("{} => ", kVerbsLibrary);
+    const size_t line = list.find(lead);
+    if (line == list.npos) return {};
+    const size_t start = line + lead.size();
+    return list.substr(start, list.find(" (0x", start) - start);
+}
+
 }  // namespace
 
 std::optional<fs::path> find_program(const std::string& name) {
     if (name.find('/') != name.npos)
         return is_executable(name) ? std::optional<fs::path>(name) : std::nullopt;
-    std::istringstream folders(variable("PATH"));
-    for (std::string folder; std::getline(folders, folder, ':');)
-        if (fs::path file = fs::path(folder.empty() ? "." : folder) / name; is_executable(file))
-            return file;
+    for (const fs::path& folder : folders_in("PATH"))
+        if (is_executable(folder / name)) return folder / name;
     return std::nullopt;
 }
 
@@ -101,6 +126,22 @@ std::optional<Obstacle> find_obstacle(const fs::path& program) {
     if (linking == Linking::other_word_size)
         return obstacle("has another word size than uroce", "build both for one architecture");
     return std::nullopt;
+}
+
+// An interpreter or a wrapper has no libibverbs yet, but tends to find the one of its environment.
+fs::path find_stock_library(const fs::path& program) {
+    std::error_code ignored;
+    const fs::path file = fs::canonical(interpreter_or_self(program), ignored);
+    std::vector<fs::path> candidates{linked_library(file),
+                                     file.parent_path() / "../lib" / kVerbsLibrary};
+    for (const fs::path& folder : folders_in("LD_LIBRARY_PATH"))
+        candidates.push_back(folder / kVerbsLibrary);
+    for (const fs::path& folder : folders_in("PATH"))
+        candidates.push_back(folder / "../lib" / kVerbsLibrary);
+    for (const fs::path& candidate : candidates)
+        if (fs::exists(candidate, ignored) && linking_of(candidate) != Linking::other_word_size)
+            return fs::canonical(candidate, ignored);
+    return {};
 }
 
 }  // namespace uroce::cli

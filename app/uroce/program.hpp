@@ -18,4 +18,8 @@ struct Obstacle {
 // Why the dynamic loader would not put uroce's libraries into this program, or its interpreter.
 std::optional<Obstacle> find_obstacle(const std::filesystem::path& program);
 
+// The libibverbs that this program, or those that it starts, would use without uroce. Empty if
+// nothing points to one.
+std::filesystem::path find_stock_library(const std::filesystem::path& program);
+
 }  // namespace uroce::cli

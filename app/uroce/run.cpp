@@ -96,9 +96,8 @@ void bequeath(const Fd& connection) {
     check(::fcntl(connection.get(), F_DUPFD, high), "pass the connection to the program");
 }
 
-void warn_if_blind(const std::string& name) {
-    const auto program = find_program(name);
-    if (const auto obstacle = program ? find_obstacle(*program) : std::nullopt)
+void warn_if_blind(const std::filesystem::path& program) {
+    if (const auto obstacle = find_obstacle(program))
         fmt::print(stderr, "uroce: warning: {}; {}\n", obstacle->what, obstacle->fix);
 }
 
@@ -111,8 +110,9 @@ int run(const Target& target, const RunOptions& options, const std::vector<std::
     const std::string device = Target{daemon.socket, target.device}.device_name();
     if (!device.empty()) check_device(daemon, device);
 
-    warn_if_blind(command[0]);
-    add_shims(libraries);
+    const auto program = find_program(command[0]);
+    if (program) warn_if_blind(*program);
+    add_shims(libraries, program ? find_stock_library(*program) : "");
     set_variable(abi::kSocketVariable, daemon.socket);
     set_variable(abi::kDeviceVariable, device);
     bequeath(daemon.connection);
