@@ -73,15 +73,15 @@ def test_ucx_protocols(nic, transport, test, size):
     run_ucx_perftest(nic, on_ucx(transport), f"-t {test}", size)
 
 
-@pytest.mark.parametrize("endpoint", ["msg", "rdm"])
-def test_libfabric(nic, endpoint):
+@pytest.mark.parametrize("endpoint, largest", [("msg", "1m"), ("rdm", "1m"), ("dgram", "4k")])
+def test_libfabric(nic, endpoint, largest):
     """With -c, it checks the data."""
     require("fi_pingpong")
     before = sent_bytes(nic)
     _, client = run_pair(nic, nic, f"fi_pingpong -p verbs -e {endpoint} -I 5 -c", ADDRESS,
                          ready=FABRIC_PORT)
-    assert re.findall(r"^(\w+) +5 +=5 ", client.stdout, re.MULTILINE)[-1] == "1m"
-    assert sent_bytes(nic) - before > 10 << 20
+    assert re.findall(r"^(\w+) +5 +=5 ", client.stdout, re.MULTILINE)[-1] == largest
+    assert sent_bytes(nic) - before > 10 * {"1m": 1 << 20, "4k": 4096}[largest]
 
 
 def mpirun(tree, transport, *options):
@@ -124,8 +124,9 @@ def test_mpi_across_two_daemons(lab, tree):
     pipe.chmod(0o666)
     agent = lab.write("agent", f'#!/bin/sh\nshift\necho "$*" >{pipe}\n')
     agent.chmod(0o755)
-    daemons[1].start(["sh", "-c", f'TMPDIR=$(mktemp -d) sh -c "$(cat {pipe})"'])
-    require_right_results(daemons[0].run(mpirun(
-        tree, "rc_verbs", "--host", "198.51.100.1:2,198.51.100.2", "--mca", "plm_rsh_agent", agent)))
+    far.start(["sh", "-c", f'TMPDIR=$(mktemp -d) sh -c "$(cat {pipe})"'])
+    placement = ["--host", "198.51.100.1:2,198.51.100.2", "--mca", "plm_rsh_agent", agent,
+                 "--mca", "orte_launch_agent", f"uroce run --socket {daemons[1].socket} -- orted"]
+    require_right_results(daemons[0].run(mpirun(tree, "rc_verbs", *placement)))
     for daemon in daemons:
         assert sent_bytes(daemon) > 4 << 20

@@ -2,6 +2,23 @@ executable('verbs-check', 'verbs_check/main.cpp', dependencies: [base, ibverbs, 
 executable('verbs-timing', 'verbs_timing.cpp', dependencies: [base, ibverbs])
 executable('address-probe', 'address_probe.cpp', dependencies: [wire, dv])
 
+executable('verbs-features',
+    'verbs_features/device.cpp',
+    'verbs_features/main.cpp',
+    'verbs_features/memory.cpp',
+    'verbs_features/queues.cpp',
+    dependencies: [base, ibverbs],
+    override_options: ['optimization=0'],
+)
+foreach name, sanitizer : {'verbs-processes': [], 'verbs-processes-asan': ['-fsanitize=address']}
+    executable(name, 'verbs_features/processes.cpp',
+        dependencies: [base, ibverbs, threads],
+        cpp_args: sanitizer,
+        link_args: sanitizer,
+        override_options: ['optimization=0', 'b_sanitize=none'],
+    )
+endforeach
+
 mpi = dependency('ompi-c', include_type: 'system')
 executable('mpi-allreduce', 'mpi_allreduce.cpp', dependencies: mpi)
 executable('mpi-rate', 'mpi_rate.cpp', dependencies: mpi)

@@ -139,7 +139,7 @@ inline Ah create_ah(ibv_pd* pd, const ibv_gid& gid, const Path& path = {}) {
     return Ah(must(ibv_create_ah(pd, &address), "create an address handle"));
 }
 
-// Takes an RC, UC or UD QP from RESET to RTS. UD ignores the peer.
+// Takes a QP from RESET to RTS, or to RTR if it only receives. UD ignores the peer.
 inline void connect(ibv_qp* qp, const Endpoint& peer, const Path& path = {}) {
     ibv_qp_attr attributes{.path_mtu = path.mtu,
                            .qkey = kQkey,
@@ -155,11 +155,12 @@ inline void connect(ibv_qp* qp, const Endpoint& peer, const Path& path = {}) {
                            .timeout = path.timeout,
                            .retry_cnt = path.retries,
                            .rnr_retry = path.rnr_retries};
+    const bool reliable = qp->qp_type != IBV_QPT_UC && qp->qp_type != IBV_QPT_UD;
     const auto move_to = [&](ibv_qp_state state, std::string_view action, int always,
                              int if_connected, int if_reliable) {
         attributes.qp_state = state;
         const int mask = IBV_QP_STATE | always | (qp->qp_type != IBV_QPT_UD ? if_connected : 0) |
-                         (qp->qp_type == IBV_QPT_RC ? if_reliable : 0);
+                         (reliable ? if_reliable : 0);
         must(ibv_modify_qp(qp, &attributes, mask), action);
     };
     move_to(IBV_QPS_INIT, "move a QP to INIT",
@@ -167,7 +168,8 @@ inline void connect(ibv_qp* qp, const Endpoint& peer, const Path& path = {}) {
             IBV_QP_ACCESS_FLAGS, 0);
     move_to(IBV_QPS_RTR, "move a QP to RTR", 0,
             IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
-            IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+            qp->qp_type == IBV_QPT_XRC_SEND ? 0 : IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (qp->qp_type == IBV_QPT_XRC_RECV) return;
     move_to(IBV_QPS_RTS, "move a QP to RTS", IBV_QP_SQ_PSN, 0,
             IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
 }
