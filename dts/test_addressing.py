@@ -239,7 +239,8 @@ def test_the_device_answers_arp_discovery_and_ping(rig):
     answer = rig.far.expect(lambda frame: ARP in frame and frame.op == 2)
     assert (link_of(answer), answer.hwsrc) == ((SECOND_MAC, mac, 200), SECOND_MAC)
 
-    rig.wire.send(ethernet(mac, "33:33:ff:00:00:01", None) / IPv6(src=IPV6.peer, dst="ff02::1:ff00:1")
+    rig.wire.send(ethernet(mac, "33:33:ff:00:00:01", None)
+                  / IPv6(src=IPV6.peer, dst="ff02::1:ff00:1")
                   / ICMPv6ND_NS(tgt=IPV6.address) / ICMPv6NDOptSrcLLAddr(lladdr=mac))
     answer = rig.far.expect(lambda frame: ICMPv6ND_NA in frame and frame[ICMPv6ND_NA].S)
     assert (answer.dst, answer.tgt, answer.lladdr) == (mac, IPV6.address, MAC)

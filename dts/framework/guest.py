@@ -105,10 +105,10 @@ class Guest(Machine):
             -device virtio-serial -device virtserialport,chardev=shell,nr=1""") + words(qemu_args)
         for index, nic in enumerate(nics):
             mac = nic.mac or f"52:54:00:00:{len(lab.processes) % 256:02x}:{index:02x}"
-            queues = f",queues={nic.queues}" if nic.queues > 1 else ""
+            tap = f"tap,id=n{index},ifname={nic.tap},queues={nic.queues}"
             # With no virtio header there is no offload, so the tap carries finished frames.
             argv += words(f"""
-                -netdev tap,id=n{index},ifname={nic.tap},script=no,downscript=no,vnet_hdr=off{queues}
+                -netdev {tap},script=no,downscript=no,vnet_hdr=off
                 -device {_MODELS[nic.model][0]},netdev=n{index},addr=1{index}.0,mac={mac},romfile=
                 """)
             argv[-1] += nic.properties

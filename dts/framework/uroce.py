@@ -65,4 +65,5 @@ class Daemon(Uroce):
         return self.status()["devices"][index]
 
     def wait_for_link(self, state: str = "up", index: int = 0) -> None:
-        self.process.wait_for(lambda: self.device(index)["link"] == state, f"the link to be {state}")
+        self.process.wait_for(lambda: str(self.device(index)["link"]) == state,
+                              f"the link to be {state}")
