@@ -13,6 +13,7 @@
 #include <csignal>
 #include <thread>
 
+#include "abi/exit_status.hpp"
 #include "abi/socket.hpp"
 #include "attachments.hpp"
 #include "base/text.hpp"
@@ -22,8 +23,6 @@
 
 namespace uroce::app {
 namespace {
-
-constexpr int kSocketTaken = 3;  // the exit status by which `uroce run` knows that it lost a race
 
 // rte_eal_cleanup leaves that thread running, and unmaps the handles that it may be reading.
 void end_interrupt_thread() {
@@ -172,6 +171,6 @@ int main(int argc, char** argv) {
     } catch (const std::exception& error) {
         std::fprintf(stderr, "dpdk-uroce: %s\n", error.what());
         const auto* ours = dynamic_cast<const Error*>(&error);
-        return ours && ours->code() == EADDRINUSE ? app::kSocketTaken : EXIT_FAILURE;
+        return ours && ours->code() == EADDRINUSE ? abi::kSocketTaken : EXIT_FAILURE;
     }
 }

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "abi/exit_status.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
 #include "config/text.hpp"
@@ -10,7 +11,6 @@
 namespace uroce::app {
 
 Options parse_options(int argc, char** argv) {
-    constexpr int kUsageError = 2;
     Options options{.socket = abi::default_socket_path()};
     std::string file, interface;
     std::vector<std::string> faults;
@@ -52,7 +52,7 @@ Exit status:
     try {
         if (dashes != end) app.parse(static_cast<int>(end - dashes), dashes);
     } catch (const CLI::ParseError& error) {
-        std::exit(app.exit(error) ? kUsageError : EXIT_SUCCESS);
+        std::exit(app.exit(error) ? abi::kUsageError : EXIT_SUCCESS);
     }
 
     config::Config& config = options.config;

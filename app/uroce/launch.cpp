@@ -9,9 +9,11 @@
 #include <cstdio>
 #include <vector>
 
+#include "abi/exit_status.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
 #include "base/join.hpp"
+#include "base/pipe.hpp"
 #include "config/config.hpp"
 #include "config/text.hpp"
 #include "environment.hpp"
@@ -23,7 +25,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kSocketTaken = 3;  // the daemon's exit status
 constexpr int kSignalled = 128;
 constexpr off_t kLogSize = 1 << 16;
 
@@ -166,10 +167,9 @@ int supervise_start(const Plan& plan) {
     // The default daemon outlives the command, and must not keep its file system busy.
     if (plan.is_shared) check(::chdir("/"), "change to /");
 
-    int ends[2];
-    check(::pipe2(ends, O_CLOEXEC), "make a pipe");
-    const Fd reader = out_of_the_way(ends[0]);
-    Fd writer = out_of_the_way(ends[1]);
+    Pipe ready = Pipe::for_bytes();
+    const Fd reader = out_of_the_way(ready.reader.release());
+    Fd writer = out_of_the_way(ready.writer.release());
     const pid_t daemon = in_child(plan.log, [&] { return become_daemon(plan, writer); });
     writer = Fd();
     char byte = 0;
@@ -194,7 +194,7 @@ void launch_daemon(const std::string& socket, const DaemonOptions& options, int 
     const auto inherited = std::signal(SIGCHLD, SIG_DFL);
     const int status = exit_status_of(in_child(plan.log, [&] { return supervise_start(plan); }));
     std::signal(SIGCHLD, inherited);
-    if (status == EXIT_SUCCESS || status == kSocketTaken) return;
+    if (status == EXIT_SUCCESS || status == abi::kSocketTaken) return;
 
     std::string log = read_log(plan.log);
     if (const size_t at = log.find(path_of(kConfigFd)); at != log.npos)

@@ -4,13 +4,13 @@
 #include <algorithm>
 #include <string_view>
 
+#include "abi/exit_status.hpp"
 #include "base/error.hpp"
 #include "commands.hpp"
 
 namespace uroce::cli {
 namespace {
 
-constexpr int kUsageError = 2;
 constexpr int kRunFailed = 125;  // as for env, clear of the statuses that programs use
 
 constexpr const char* kExitStatuses = R"(
@@ -67,7 +67,7 @@ public:
             check(std::fflush(stdout), "write the output");
             return status_;
         } catch (const CLI::ParseError& error) {
-            return app_.exit(error) ? kUsageError : EXIT_SUCCESS;
+            return app_.exit(error) ? abi::kUsageError : EXIT_SUCCESS;
         } catch (const std::exception& error) {
             std::fprintf(stderr, "uroce: %s\n", error.what());
             return app_.got_subcommand("run") ? kRunFailed : EXIT_FAILURE;

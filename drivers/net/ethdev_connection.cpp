@@ -18,7 +18,7 @@ void EthdevConnection::maintain(bool link_up) {
     if (link_up) next_attempt_ = now;
     if (link_up || now < next_attempt_) return;
 
-    const std::lock_guard lock(restarting_);
+    const std::scoped_lock lock(restarting_);
     if (started_) rte_eth_dev_stop(port_);
     started_ = rte_eth_dev_start(port_) == 0;
     next_attempt_ = now + (started_ ? kHandshakeTime : kRetryInterval);

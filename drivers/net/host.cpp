@@ -5,16 +5,10 @@
 #include <algorithm>
 #include <set>
 
+#include "addressing/ip.hpp"
 #include "net/netlink.hpp"
 
 namespace uroce::net {
-namespace {
-
-bool is_loopback(const wire::Gid& ip) {
-    return ip.is_ipv4() ? ip.ipv4()[0] == 127 : ip == wire::Gid::parse("::1");
-}
-
-}  // namespace
 
 std::vector<addressing::Address> host_addresses(size_t limit) {
     Netlink kernel;
@@ -25,7 +19,7 @@ std::vector<addressing::Address> host_addresses(size_t limit) {
     std::vector<addressing::Address> addresses;
     std::set<wire::Gid> seen;
     for (const addressing::Address& address : kernel.addresses())
-        if (up.contains(address.interface_index) && !is_loopback(address.ip) &&
+        if (up.contains(address.interface_index) && !addressing::is_loopback(address.ip) &&
             seen.insert(address.ip).second)
             addresses.push_back(address);
 

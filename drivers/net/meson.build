@@ -8,7 +8,7 @@ net_sources = files(
 )
 net = declare_dependency(
     link_with: static_library('net', net_sources,
-        include_directories: '..', dependencies: [wire, dpdk, libnl, libpcap]),
+        include_directories: '..', dependencies: [addressing, dpdk, libnl, libpcap]),
     include_directories: '..',
-    dependencies: [wire, dpdk],
+    dependencies: [addressing, dpdk],
 )

@@ -9,20 +9,12 @@
 
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "shim/uncancellable.hpp"
 
 namespace uroce::preload {
 namespace {
 
-// A thread that was cancelled between a command and its reply would leave the reply to the next.
-class Uncancellable {
-public:
-    Uncancellable() { ::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &previous_); }
-    Uncancellable(const Uncancellable&) = delete;
-    ~Uncancellable() { ::pthread_setcancelstate(previous_, nullptr); }
-
-private:
-    int previous_ = 0;
-};
+using shim::Uncancellable;
 
 ino_t inode_of(int fd) {
     struct stat status{};
@@ -36,7 +28,7 @@ public:
         abi::OpenCmChannel command{};
         if (const char* device = std::getenv(abi::kDeviceVariable))
             std::string_view(device).copy(command.device, sizeof command.device - 1);
-        const std::lock_guard lock(mutex_);
+        const std::scoped_lock lock(mutex_);
         std::vector<Fd> received;
         exchange(command, {}, &received);
         if (received.empty()) fail(EPROTO, "the daemon sent no event channel");
@@ -45,7 +37,7 @@ public:
 
     abi::CmResponse call(uint32_t code, const abi::CmArguments& arguments, uint32_t id,
                          std::span<const int> channels) {
-        const std::lock_guard lock(mutex_);
+        const std::scoped_lock lock(mutex_);
         if (const auto known = recall(code, arguments, id, channels.front())) return *known;
         if (slot(id).snapshot.id == id) slot(id) = {};
         const auto reply =

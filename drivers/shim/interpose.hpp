@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-namespace uroce::preload {
+namespace uroce::shim {
 
 // The definition that ours hides. It takes no lock and needs no constructor, because callers
 // include allocators that are starting up, signal handlers and other libraries' constructors.
@@ -33,13 +33,13 @@ private:
     std::atomic<Function*> function_{nullptr};
 };
 
-}  // namespace uroce::preload
+}  // namespace uroce::shim
 
 // Starts the definition of the symbol `name`, as our_NAME, and declares next_NAME. The label keeps
 // the C library's headers from renaming it, as they do open to open64.
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define UROCE_INTERPOSE(Result, name, parameters)                                                 \
-    [[maybe_unused]] static constinit uroce::preload::Next<Result parameters> next_##name{#name}; \
-    extern "C" [[gnu::visibility("default")]] Result our_##name parameters __asm__(#name);        \
+#define UROCE_INTERPOSE(Result, name, parameters)                                              \
+    [[maybe_unused]] static constinit uroce::shim::Next<Result parameters> next_##name{#name}; \
+    extern "C" [[gnu::visibility("default")]] Result our_##name parameters __asm__(#name);     \
     Result our_##name parameters
 // NOLINTEND(bugprone-macro-parentheses)

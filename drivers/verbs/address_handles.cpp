@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "verbs/objects.hpp"
+#include "wire/ecn.hpp"
 #include "wire/packet.hpp"
 
 namespace uroce::verbs {
@@ -61,7 +62,6 @@ UROCE_VERB int ibv_destroy_ah(ibv_ah* verbs) {
 // The completion's `sl` is the header's type, so it does not become the reply's priority.
 UROCE_VERB int ibv_init_ah_from_wc(ibv_context* verbs, uint8_t port, ibv_wc* completion,
                                    ibv_grh* grh, ibv_ah_attr* attributes) {
-    constexpr uint8_t kEcnBits = 3;
     const int error = status_of([&] {
         Context& context = Context::of(verbs);
         if (!(completion->wc_flags & IBV_WC_GRH))
@@ -71,7 +71,7 @@ UROCE_VERB int ibv_init_ah_from_wc(ibv_context* verbs, uint8_t port, ibv_wc* com
             .grh = {.flow_label = arrived.flow_label,
                     .sgid_index = reply_gid(context, arrived, completion->dlid_path_bits),
                     .hop_limit = arrived.hop_limit,
-                    .traffic_class = static_cast<uint8_t>(arrived.traffic_class & ~kEcnBits)},
+                    .traffic_class = wire::with_ecn(arrived.traffic_class, wire::Ecn::not_capable)},
             .is_global = 1,
             .port_num = port};
         wire::store_raw(attributes->grh.dgid.raw, arrived.source);

@@ -5,6 +5,7 @@
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 
+#include "shim/uncancellable.hpp"
 #include "verbs/cq.hpp"
 #include "verbs/registry.hpp"
 
@@ -30,16 +31,7 @@ private:
     int number_ = file_.get();
 };
 
-// A thread cancelled between a command and its reply would leave that reply to the next.
-class Uncancellable {
-public:
-    Uncancellable() { ::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state_); }
-    Uncancellable(const Uncancellable&) = delete;
-    ~Uncancellable() { ::pthread_setcancelstate(state_, nullptr); }
-
-private:
-    int state_ = 0;
-};
+using shim::Uncancellable;
 
 }  // namespace
 

@@ -22,8 +22,8 @@ std::optional<wire::Mac> embedded_mac(const wire::Gid& address) {
 }  // namespace
 
 std::shared_ptr<const NextHop> Hops::get(const GidEntry& source, const wire::Gid& destination,
-                                         std::optional<wire::Mac> mac, Time now) {
-    const Key key{destination, source.address, source.vlan, source.type, source.mac, mac};
+                                         Time now) {
+    const Key key{destination, source.address, source.vlan, source.type, source.mac};
     const auto known = hops_.find(key);
     const Way way = known == hops_.end() ? find_way(key) : known->second->way;
     if (!way.exists())
@@ -47,7 +47,6 @@ Hops::Way Hops::find_way(const Key& key) const {
         return {through_port(group_mac(key.destination)) | NextHop::kLoopback};
     if (const GidEntry* own = table_.find(key.destination, key.vlan, key.type))
         return {own->mac.to_integer() | NextHop::kLoopback};
-    if (key.destination_mac) return {through_port(*key.destination_mac)};
 
     const auto via = routes_.via(*source, key.destination);
     if (!via) return {};

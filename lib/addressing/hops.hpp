@@ -23,9 +23,9 @@ public:
          Neighbors& neighbors)
         : settings_(settings), table_(table), routes_(routes), neighbors_(neighbors) {}
 
-    // With a MAC, the hop needs neither a route nor a neighbour. Throws ENETUNREACH or ENOBUFS.
+    // Throws ENETUNREACH or ENOBUFS.
     std::shared_ptr<const NextHop> get(const GidEntry& source, const wire::Gid& destination,
-                                       std::optional<wire::Mac> mac, Time now);
+                                       Time now);
     void when_resolved(const NextHop& hop, Resolved callback);
 
     void settings_changed(Time now);
@@ -44,7 +44,6 @@ private:
         wire::VlanId vlan;
         wire::RoceType type;
         wire::Mac source_mac;
-        std::optional<wire::Mac> destination_mac;
 
         auto operator<=>(const Key&) const = default;
     };

@@ -170,35 +170,11 @@ std::optional<uint8_t> Stack::find_source(const Gid& destination,
 Path Stack::resolve(const PathRequest& request, Time now) {
     const GidEntry& source = gid(request.gid_index);
     check_destination(source, request.destination);
-    return make_path(source, request,
-                     parts_->hops.get(source, request.destination, std::nullopt, now));
+    return make_path(source, request, parts_->hops.get(source, request.destination, now));
 }
 
 void Stack::when_resolved(const Path& path, Resolved callback) {
     parts_->hops.when_resolved(*path.next_hop, std::move(callback));
-}
-
-Path Stack::reply_path(const wire::Envelope& arrived, Time now) {
-    const Match match = parts_->filter->match(arrived);
-    if (!match)
-        fail(EADDRNOTAVAIL, "the device has no GID for {}",
-             describe(arrived.destination, arrived.ethernet.vlan));
-    if (!is_unicast(arrived.source) || arrived.ethernet.source.is_group())
-        fail(EADDRNOTAVAIL, "cannot reply to {} at {}", arrived.source.to_string(),
-             arrived.ethernet.source.to_string());
-
-    constexpr uint8_t kEcnBits = 3;  // routers may have marked them on the way here
-    constexpr uint16_t kLowestUdpPort = 0xc000;
-    const GidEntry& source = gid(match.gid_index);
-    const PathRequest request{
-        .destination = arrived.source,
-        .flow_label = arrived.flow_label,
-        .traffic_class = static_cast<uint8_t>(arrived.traffic_class & ~kEcnBits),
-        .sl = arrived.ethernet.priority,
-        .udp_source_port = static_cast<uint16_t>(arrived.udp_source_port | kLowestUdpPort),
-    };
-    return make_path(source, request,
-                     parts_->hops.get(source, arrived.source, arrived.ethernet.source, now));
 }
 
 void Stack::join(const Gid& group, Time now) { parts_->groups.join(group, now); }

@@ -58,9 +58,6 @@ public:
     Path resolve(const PathRequest& request, Time now);
     // Calls back once: at once if the answer is known, else within about three seconds.
     void when_resolved(const Path& path, Resolved callback);
-    // Back to the sender's MAC, on the frame's VLAN and with its type, priority, traffic class,
-    // flow label and UDP source port. Throws EADDRNOTAVAIL for a frame that filter() drops.
-    Path reply_path(const wire::Envelope& arrived, Time now);
 
     // Counted: a group is left with its last leave. Both throw EINVAL for a wrong group.
     void join(const wire::Gid& group, Time now);

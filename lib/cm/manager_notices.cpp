@@ -1,6 +1,7 @@
 // What the protocol reports: messages to send, new requests, and the news of each connection.
 #include "addressing/ip.hpp"
 #include "cm/manager.hpp"
+#include "wire/ecn.hpp"
 
 namespace uroce::cm {
 namespace {
@@ -19,16 +20,16 @@ std::optional<ibv_qp_type> responder_type(const Req& req) {
 
 void Manager::receive(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
                       wire::Bytes mad, Time now) {
-    constexpr uint8_t kEcnBits = 3;
     if (envelope.destination.is_multicast() || !addressing::is_unicast(envelope.source)) return;
     const Source source{
         device, gid_index, envelope.destination,
         envelope.network == wire::NetworkType::grh ? wire::RoceType::v1 : wire::RoceType::v2};
-    protocol_.receive({.source = source,
-                       .destination = envelope.source,
-                       .traffic_class = static_cast<uint8_t>(envelope.traffic_class & ~kEcnBits),
-                       .service_level = envelope.ethernet.priority},
-                      mad, now);
+    protocol_.receive(
+        {.source = source,
+         .destination = envelope.source,
+         .traffic_class = wire::with_ecn(envelope.traffic_class, wire::Ecn::not_capable),
+         .service_level = envelope.ethernet.priority},
+        mad, now);
     settle(now);
 }
 

@@ -12,6 +12,7 @@
 #include <optional>
 #include <set>
 
+#include "addressing/ip.hpp"
 #include "base/error.hpp"
 
 namespace uroce::config {
@@ -80,8 +81,7 @@ wire::Gid parse_ip(std::string_view text) {
     if (!ip || text.find('\0') != text.npos)
         fail(EINVAL, R"({} is not an IP address; write it like "192.0.2.1" or "2001:db8::1")",
              quote(text));
-    if (ip->is_multicast() || *ip == wire::Gid{} || ip == wire::Gid::parse("0.0.0.0") ||
-        ip == wire::Gid::parse("255.255.255.255"))
+    if (!addressing::is_unicast(*ip))
         fail(EINVAL, "{} is not a unicast address; use the address of one host", quote(text));
     return *ip;
 }

@@ -8,16 +8,9 @@
 
 namespace uroce::control {
 
-EventChannel::Ends::Ends() {
-    int ends[2];
-    check(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "make an event channel");
-    ours = Fd(ends[0]);
-    theirs = Fd(ends[1]);
-}
-
 EventChannel::EventChannel(EventLoop& loop)
     : room_(
-          loop, ends_.ours.get(),
+          loop, ends_.writer.get(),
           [this] {
               const std::scoped_lock lock(lock_);
               send_backlog();
@@ -34,7 +27,7 @@ bool EventChannel::post(const abi::Event& event) {
 
 void EventChannel::send_backlog() {
     for (; !backlog_.empty(); backlog_.pop_front())
-        if (::send(ends_.ours.get(), &backlog_.front(), sizeof(abi::Event),
+        if (::send(ends_.writer.get(), &backlog_.front(), sizeof(abi::Event),
                    MSG_DONTWAIT | MSG_NOSIGNAL) < 0 &&
             errno != EPIPE)
             return room_.set_events(EPOLLOUT | EPOLLONESHOT);

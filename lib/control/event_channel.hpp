@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "abi/rings.hpp"
+#include "base/pipe.hpp"
 #include "control/event_loop.hpp"
 
 namespace uroce::control {
@@ -14,7 +15,7 @@ class EventChannel {
 public:
     explicit EventChannel(EventLoop& loop);
 
-    int program_end() const { return ends_.theirs.get(); }
+    int program_end() const { return ends_.reader.get(); }
     // Any thread may post. Past the backlog's limit an event is lost, and this returns false.
     bool post(const abi::Event& event);
     // Takes back the unread events with this cookie, and returns how many there were.
@@ -23,14 +24,9 @@ public:
 private:
     static constexpr size_t kLongestBacklog = 1 << 20;
 
-    struct Ends {
-        Ends();
-        Fd ours;
-        Fd theirs;
-    };
     void send_backlog();
 
-    Ends ends_;
+    Pipe ends_ = Pipe::for_messages();
     std::mutex lock_;
     std::deque<abi::Event> backlog_;
     EventLoop::Watch room_;

@@ -13,10 +13,6 @@ using namespace std::chrono_literals;
 
 Explanations::Follower::Follower(Explanations& all, const Viewer& viewer, uint64_t run)
     : run(run), all_(all), viewer_(viewer), limits_{{100, 50ms}, {100, 50ms}} {
-    int ends[2];
-    check(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends), "make a socket pair");
-    writer_ = Fd(ends[0]);
-    reader_ = Fd(ends[1]);
     const std::scoped_lock lock(all.lock_);
     all.followers_.push_back(this);
 }
@@ -46,7 +42,7 @@ void Explanations::Follower::report_skipped() {
 
 void Explanations::Follower::send(abi::Blame blame, std::string_view text) {
     const std::string message = static_cast<char>(blame) + std::string(text);
-    if (::send(writer_.get(), message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
+    if (::send(pipe_.writer.get(), message.data(), message.size(), MSG_DONTWAIT | MSG_NOSIGNAL) < 0)
         ++skipped_;
 }
 

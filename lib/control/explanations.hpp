@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "abi/commands.hpp"
-#include "base/fd.hpp"
+#include "base/pipe.hpp"
 #include "base/rate_limit.hpp"
 
 namespace uroce::control {
@@ -48,7 +48,7 @@ public:
         Follower(const Follower&) = delete;
         ~Follower();
 
-        Fd take_reader() { return std::move(reader_); }
+        Fd take_reader() { return std::move(pipe_.reader); }
         uint64_t misuses() const { return misuses_; }
         const uint64_t run;
 
@@ -60,8 +60,7 @@ public:
 
         Explanations& all_;
         Viewer viewer_;
-        Fd writer_;
-        Fd reader_;
+        Pipe pipe_ = Pipe::for_messages();
         // Apart, so that a flood of dropped frames cannot hide a misuse.
         RateLimit limits_[2];
         uint64_t skipped_ = 0;

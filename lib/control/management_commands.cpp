@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
+#include "base/pipe.hpp"
 #include "base/text.hpp"
 #include "control/attributes.hpp"
 #include "control/context.hpp"
@@ -86,10 +87,8 @@ abi::Empty handle(Call& call, const abi::Capture& request) {
     std::optional<unsigned> only;
     if (request.device[0]) only = server.device(text_of(request.device)).index;
 
-    int ends[2];
-    check(::pipe2(ends, O_CLOEXEC), "make a pipe");
-    call.returned.emplace_back(ends[0]);
-    Fd writer(ends[1]);
+    auto [reader, writer] = Pipe::for_bytes();
+    call.returned.push_back(std::move(reader));
     check(::fcntl(writer.get(), F_SETFL, O_NONBLOCK), "set up a pipe");
     ::fcntl(writer.get(), F_SETPIPE_SZ, 1 << 20);
     call.session.capture = server.start_capture(std::move(writer), only);

@@ -178,22 +178,6 @@ TEST_CASE("a path takes its tag and source MAC from the GID, and its priority fr
     CHECK(error_of([&] { station.path(1, "::"); }) == EINVAL);
 }
 
-TEST_CASE("a reply returns on the frame's VLAN, to its MAC, without asking") {
-    Station station({.mac = mac(1), .addresses = {numbered(1, 100), numbered(1, 200)}});
-    wire::Envelope arrived = frame_for(station.stack.gid(2));
-    arrived.ethernet.priority = 3;
-    arrived.traffic_class = 0x6b;
-    const Path reply = station.stack.reply_path(arrived, {});
-    CHECK(target_of(reply) == mac(0x999).to_string());
-    CHECK(reply.envelope.ethernet.vlan == VlanId(200));
-    CHECK(reply.envelope.ethernet.priority == 3);
-    CHECK(reply.envelope.traffic_class == 0x68);
-    CHECK(station.sent.empty());
-
-    arrived.ethernet.vlan = VlanId(300);
-    CHECK(error_of([&] { station.stack.reply_path(arrived, {}); }) == EADDRNOTAVAIL);
-}
-
 TEST_CASE("the longest prefix wins, then the metric, and no route leaves its VLAN") {
     Address routed = address("192.0.2.1", 24);
     routed.gateway = ip("192.0.2.254");
