@@ -37,7 +37,12 @@ vlan = 7
 interface = "eth0.100"
 )";
 
-Config read(std::string_view text) { return parse(text, "a.toml"); }
+// Without the devices' places, which move with the layout of the file.
+Config read(std::string_view text) {
+    Config config = parse(text, "a.toml");
+    for (Device& device : config.devices) device.place.clear();
+    return config;
+}
 
 std::string refusal(std::string_view text) {
     try {
@@ -72,6 +77,7 @@ TEST_CASE("every key is read") {
     };
     CHECK(read(kFull) == Config{.idle = Idle::poll,
                                 .devices = {left, {.name = "uroce1", .interface = "eth0.100"}}});
+    CHECK(parse(kFull, "a.toml").devices[0].place == "a.toml:5: ");
 }
 
 TEST_CASE("a file without devices gives the default device") {
