@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from framework.bystander import Scene
 from framework.lab import Lab, Unavailable
 from framework.soft_roce import SoftRoce
 from framework.tree import CHECKOUT, Tree
@@ -85,6 +86,24 @@ session_lab = pytest.fixture(_lab, name="session_lab", scope="session")
 def host(lab):
     """A host of this test's own, with only a loopback interface."""
     return lab.host()
+
+
+@pytest.fixture
+def make_scene(host):
+    """Takes the arguments of host.daemon(). Its bystanders must last the test."""
+    scenes = []
+
+    def make(*arguments, **options):
+        scenes.append(Scene(host, host.daemon(*arguments, **options)))
+        return scenes[-1]
+    yield make
+    for scene in scenes:
+        scene.bystander.finish()
+
+
+@pytest.fixture
+def scene(make_scene):
+    return make_scene()
 
 
 @pytest.fixture(scope="session")

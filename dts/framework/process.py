@@ -45,6 +45,12 @@ def resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def memory_figures(pid: int) -> dict[str, int]:
+    """The sizes in a process's `status` and `smaps_rollup`, in bytes."""
+    text = "".join(Path(f"/proc/{pid}/{name}").read_text() for name in ("status", "smaps_rollup"))
+    return {name: int(size) << 10 for name, size in re.findall(r"(\w+):\s+(\d+) kB", text)}
+
+
 class Process(ABC):
     def __init__(self, argv: list[str], stem: Path) -> None:
         self.argv = argv

@@ -26,3 +26,6 @@ executable('mpi-rate', 'mpi_rate.cpp', dependencies: mpi)
 rdmacm = dependency('librdmacm')
 executable('cm-check', 'cm_check.cpp', dependencies: [base, ibverbs, rdmacm, threads])
 executable('cm-cycle', 'cm_cycle.cpp', dependencies: [base, ibverbs, rdmacm])
+executable('trust-check', 'trust_check/main.cpp', dependencies: [abi, ibverbs, rdmacm, threads],
+    override_options: 'optimization=1')
+executable('deny-process-vm', 'deny_process_vm.cpp')

@@ -148,8 +148,15 @@ Message receive_message(int socket) {
 
 std::vector<Fd> exchange(int socket, uint32_t op, std::span<const std::byte> request,
                          std::span<const int> descriptors, std::span<std::byte> reply) {
-    send_message(socket, op, request, descriptors);
-    Message answer = receive_message(socket);
+    Message answer;
+    try {
+        send_message(socket, op, request, descriptors);
+        answer = receive_message(socket);
+    } catch (const Error& error) {
+        // A daemon that refuses a connection leaves its reason behind.
+        if (error.code() != EPIPE && error.code() != ECONNRESET) throw;
+        answer = receive_message(socket);
+    }
     if (answer.header.code != 0) throw Error(static_cast<int>(answer.header.code), answer.body);
     if (answer.body.size() != reply.size()) fail(EPROTO, "a reply has the wrong size");
     std::memcpy(reply.data(), answer.body.data(), reply.size());

@@ -57,6 +57,7 @@ abi::Location Arena::take(size_t size) {
 }
 
 void Arena::give_back(abi::Location place, size_t size) {
+    if (frozen_) return;
     if (size >= kLargeSize)
         ::fallocate(chunks_[place.chunk].file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                     place.offset, size);
@@ -67,12 +68,13 @@ void Arena::grow(size_t least) {
     const size_t size = std::max({std::bit_ceil(least), total_, kFirstChunkSize});
     if (total_ + size > kMaxSize || chunks_.size() == abi::kMaxChunks)
         fail(ENOMEM, "the context's queues would take more than {} GiB", kMaxSize >> 30);
+    Account::Claim descriptor = account_.claim_descriptors(1);
     constexpr std::string_view kAction = "make shared memory";
     Fd file(check(::memfd_create("uroce-queues", MFD_CLOEXEC | MFD_ALLOW_SEALING), kAction));
     check(::ftruncate(file.get(), size), kAction);
     check(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), kAction);
     Mapping mapping(file.get(), size);
-    chunks_.push_back({std::move(file), std::move(mapping)});
+    chunks_.push_back({std::move(file), std::move(mapping), std::move(descriptor)});
     used_of_last_ = 0;
     total_ += size;
 }

@@ -8,6 +8,7 @@
 #include "abi/rings.hpp"
 #include "base/fd.hpp"
 #include "base/mapping.hpp"
+#include "control/account.hpp"
 
 namespace uroce::control {
 
@@ -37,8 +38,13 @@ public:
     struct Chunk {
         Fd file;
         Mapping mapping;
+        Account::Claim descriptor;
     };
+
+    explicit Arena(Account& account) : account_(account) {}
     const Chunk& chunk(uint32_t index) const;
+    // From now on blocks keep their contents, for a program that outlives its context.
+    void freeze() { frozen_ = true; }
 
 private:
     uint8_t* address(abi::Location place) const {
@@ -48,6 +54,8 @@ private:
     void give_back(abi::Location place, size_t size);
     void grow(size_t least);
 
+    Account& account_;
+    bool frozen_ = false;
     std::vector<Chunk> chunks_;
     size_t used_of_last_ = 0;
     uint64_t total_ = 0;

@@ -25,7 +25,8 @@ CmPipes::CmPipes()
     : abandoned_(check(::epoll_create1(EPOLL_CLOEXEC), "watch event channels")),
       sink_(check(::open("/dev/null", O_WRONLY | O_CLOEXEC), "open /dev/null")) {}
 
-CmPipes::Opened CmPipes::open() {
+CmPipes::Opened CmPipes::open(Account& account) {
+    Account::Claim claim = account.claim_descriptors(1);
     constexpr const char* kAction = "make an event channel";
     int ends[2];
     check(::pipe2(ends, O_CLOEXEC | O_NONBLOCK), kAction);
@@ -35,12 +36,14 @@ CmPipes::Opened CmPipes::open() {
     ::fcntl(write_end.get(), F_SETPIPE_SZ, kSmallestPipe);
     check(::fchmod(write_end.get(), abi::kCmChannelMode & ~S_IFMT), kAction);
     const cm::ChannelId channel = channel_of(write_end);
-    if (write_ends_.contains(channel)) return open();  // the kernel's inode numbers have wrapped
+    if (write_ends_.contains(channel))
+        return open(account);  // the kernel's inode numbers have wrapped
 
     // A write end reports an error once the read end is closed.
     epoll_event watch{.events = EPOLLERR, .data = {.u64 = static_cast<uint64_t>(channel)}};
     check(::epoll_ctl(abandoned_.get(), EPOLL_CTL_ADD, write_end.get(), &watch), kAction);
     write_ends_[channel] = std::move(write_end);
+    claims_[channel] = std::move(claim);
     return {channel, std::move(read_end)};
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/fd.hpp"
 #include "cm/host.hpp"
+#include "control/account.hpp"
 
 namespace uroce::control {
 
@@ -18,8 +19,11 @@ public:
 
     CmPipes();
 
-    Opened open();
-    void close(cm::ChannelId channel) { write_ends_.erase(channel); }
+    Opened open(Account& account);
+    void close(cm::ChannelId channel) {
+        write_ends_.erase(channel);
+        claims_.erase(channel);
+    }
     // Throws EINVAL for a descriptor that is not one of these channels.
     cm::ChannelId identify(const Fd& read_end) const;
 
@@ -37,6 +41,7 @@ private:
     Fd abandoned_;
     Fd sink_;
     std::unordered_map<cm::ChannelId, Fd> write_ends_;
+    std::unordered_map<cm::ChannelId, Account::Claim> claims_;
 };
 
 }  // namespace uroce::control

@@ -37,7 +37,7 @@ std::string CmService::serve(Call& call, abi::Op op, std::string_view request) {
 abi::Empty CmService::open(Call& call, const abi::OpenCmChannel& command) {
     cm::DeviceChoice choice;
     if (command.device[0]) choice = server_.device(text_of(command.device)).index;
-    CmPipes::Opened opened = pipes_.open();
+    CmPipes::Opened opened = pipes_.open(*call.session.account);
     try {
         manager_.open_channel(opened.channel, call.session.peer.pid, choice);
     } catch (const Error&) {

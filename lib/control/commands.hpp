@@ -16,11 +16,12 @@ class Session;
 struct Call {
     Session& session;
     std::vector<Fd> received;
+    // The reply brings both: descriptors that stay open here, then those that are given away.
+    std::vector<int> lent;
     std::vector<Fd> returned;
 
     Context& context() const;
     Fd take_descriptor() { return received.empty() ? Fd() : std::move(received.front()); }
-    void return_copy(int descriptor);
 };
 
 // Thrown before anything has changed. The command runs again once the next hop is known.

@@ -5,6 +5,9 @@
 
 #include <algorithm>
 
+#include "control/queue_pair.hpp"
+#include "control/reserve.hpp"
+
 namespace uroce::control {
 namespace {
 
@@ -16,13 +19,18 @@ abi::ContextToken random_token() {
 
 }  // namespace
 
-Context::Context(Device& device, const Owner& owner)
+Context::Context(Device& device, const Owner& owner, std::shared_ptr<Account> account)
     : device(device),
       owner(owner),
       token(random_token()),
+      account(std::move(account)),
+      descriptors(this->account->claim_descriptors(EventChannel::kDescriptors +
+                                                   device.services.workers.size())),
+      arena(*this->account),
       async_events(device.services.loop),
       doorbells_(arena, device.services.workers.size() * sizeof(abi::Doorbell)),
       next_worker_(std::ranges::min_element(device.qps_on_worker) - device.qps_on_worker.begin()) {
+    require_spare_memory();
     try {
         for (worker::Worker& worker : device.services.workers) {
             const Fd& event = wake_events_.emplace_back(
@@ -43,9 +51,13 @@ Context::~Context() {
     device.contexts.erase(this);
     remove_doorbells();
     report_leftovers();
-    abi::Destroy::Reply unused{};
+    arena.freeze();
     for (auto& objects : objects_) {
-        for (const auto& [handle, object] : objects) object->retire(unused);
+        if (objects.empty()) continue;
+        EndingQps qps;
+        for (const auto& [handle, object] : objects) object->abandon(qps);
+        QueuePair::end_all(std::move(qps));
+        device.services.await_workers();
         objects.clear();
     }
 }
@@ -81,15 +93,19 @@ void Context::update_post_faults() {
 
 void Context::check_room(Kind kind) const {
     const KindInfo& about = info(kind);
-    const uint64_t limit = about.limit ? device.limits().*about.limit : kMostWithDescriptors;
+    require_spare_memory();
+    if (!about.limit) return;
+    const uint64_t limit = device.limits().*about.limit;
     if (count(kind) >= limit)
         fail(ENOMEM, "the context already has {} {}s, which is its limit", limit, about.name);
+    account->check_room(about.name, fault::Limits{}.*about.limit);
 }
 
 abi::Handle Context::add(std::shared_ptr<Object> object) {
     const auto taken = [&](const auto& objects) { return objects.contains(last_handle_); };
     while (++last_handle_ == 0 || std::ranges::any_of(objects_, taken)) {
     }
+    object->claim = account->claim_object(info(object->kind).name);
     objects_[static_cast<size_t>(object->kind)][last_handle_] = std::move(object);
     return last_handle_;
 }

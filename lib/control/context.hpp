@@ -36,6 +36,9 @@ inline constexpr std::array<KindInfo, 10> kKinds{{
 }};
 constexpr const KindInfo& info(Kind kind) { return kKinds[static_cast<size_t>(kind)]; }
 
+// The QPs that end with a context.
+using EndingQps = std::vector<std::shared_ptr<QueuePair>>;
+
 // An object holds those that it uses by shared pointer, which is what makes them busy.
 class Object {
 public:
@@ -47,13 +50,16 @@ public:
     virtual void check_idle() {}
     // Takes it out of the workers' reach, just before its end.
     virtual void retire(abi::Destroy::Reply& /*reply*/) {}
+    // The same when its whole context ends, which waits for the workers once for all.
+    virtual void abandon(EndingQps& /*qps*/) {}
 
     const Kind kind;
+    Account::Claim claim;
 };
 
 class Context {
 public:
-    Context(Device& device, const Owner& owner);
+    Context(Device& device, const Owner& owner, std::shared_ptr<Account> account);
     Context(const Context&) = delete;
     ~Context();
 
@@ -81,15 +87,14 @@ public:
     Device& device;
     const Owner owner;
     const abi::ContextToken token;
+    const std::shared_ptr<Account> account;
+    const Account::Claim descriptors;
     Arena arena;
     EventChannel async_events;
     uint64_t device_memory_used = 0;
     bool inline_limit_explained = false;
 
 private:
-    // For the kinds that take a descriptor each, and have no limit in verbs.
-    static constexpr size_t kMostWithDescriptors = 4096;
-
     const std::shared_ptr<Object>& find(abi::Handle handle, Kind kind) const;
     abi::Doorbell& doorbell(unsigned worker) const;
     void report_leftovers() const;

@@ -13,6 +13,8 @@ namespace uroce::control {
 
 class EventChannel {
 public:
+    static constexpr size_t kDescriptors = 2;
+
     explicit EventChannel(EventLoop& loop);
 
     int program_end() const { return ends_.reader.get(); }

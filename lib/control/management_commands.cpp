@@ -100,9 +100,9 @@ abi::OpenDevice::Reply handle(Call& call, const abi::OpenDevice& request) {
     session.run = request.run;
     Device& device = session.server.device(text_of(request.device));
     device.services.faults.judge_call("open_device", device.name());
-    auto context = std::make_shared<Context>(device, session.owner());
-    call.return_copy(context->async_events.program_end());
-    for (const Fd& event : context->wake_events()) call.return_copy(event.get());
+    auto context = std::make_shared<Context>(device, session.owner(), session.account);
+    call.lent.push_back(context->async_events.program_end());
+    for (const Fd& event : context->wake_events()) call.lent.push_back(event.get());
     session.enter(context, call.take_descriptor(), request.probe_address);
     return {context->token, static_cast<uint32_t>(context->wake_events().size()),
             context->doorbells()};
@@ -124,7 +124,7 @@ abi::Empty handle(Call& call, const abi::CloseContext& /*request*/) {
 
 abi::MapChunk::Reply handle(Call& call, const abi::MapChunk& request) {
     const Arena::Chunk& chunk = call.context().arena.chunk(request.chunk);
-    call.return_copy(chunk.file.get());
+    call.lent.push_back(chunk.file.get());
     return {chunk.mapping.size()};
 }
 

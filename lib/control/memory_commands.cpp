@@ -32,6 +32,7 @@ struct KeyOwner : Object {
         device.services.await_workers();
         reply.payloads_carried = key->payload_carried;
     }
+    void abandon(EndingQps& /*qps*/) override { device.tables().keys.erase(key->number); }
 
     Device& device;
     std::shared_ptr<Pd> pd;

@@ -1,6 +1,7 @@
 control_needs = [worker, config, cm, abi]
 control = declare_dependency(
     link_with: static_library('control',
+        'account.cpp',
         'arena.cpp',
         'attributes.cpp',
         'cm_pipes.cpp',
@@ -16,6 +17,7 @@ control = declare_dependency(
         'qp_commands.cpp',
         'queue_commands.cpp',
         'queue_pair.cpp',
+        'reserve.cpp',
         'server.cpp',
         'session.cpp',
         'status.cpp',

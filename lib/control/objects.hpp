@@ -26,12 +26,17 @@ struct Xrcd : Object {
     explicit Xrcd(std::shared_ptr<XrcDomain> domain) : Object(kKind), domain(std::move(domain)) {}
 
     const std::shared_ptr<XrcDomain> domain;
+    Account::Claim descriptor;
 };
 
 struct Channel : Object {
     static constexpr Kind kKind = Kind::channel;
-    explicit Channel(EventLoop& loop) : Object(kKind), events(loop) {}
+    explicit Channel(Context& context)
+        : Object(kKind),
+          descriptors(context.account->claim_descriptors(EventChannel::kDescriptors)),
+          events(context.device.services.loop) {}
 
+    const Account::Claim descriptors;
     EventChannel events;
 };
 
@@ -65,6 +70,7 @@ public:
     abi::CreateSrq::Reply modify(abi::Handle handle, uint32_t mask, const ibv_srq_attr& wanted);
     transport::ReceiveQueue& queue() { return queue_; }
     void retire(abi::Destroy::Reply& reply) override;
+    void abandon(EndingQps& qps) override;
 
     const std::shared_ptr<Xrcd> xrcd;
     // Its QPs are all there.

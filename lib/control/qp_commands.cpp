@@ -27,13 +27,18 @@ struct QpHandle : Object {
             fail(EBUSY, "destroy QP {}: it is attached to a multicast group", pair->qp.number);
     }
     void retire(abi::Destroy::Reply& reply) override {
+        EndingQps qps;
+        abandon(qps);
+        qps.clear();
+        reply.async_events = events.close();
+    }
+    void abandon(EndingQps& qps) override {
         if (pair.use_count() > 1) {
             pair->remove_listener(events);
-        } else if (xrcd) {
-            xrcd->domain->qps.erase(pair->qp.number);
+            return pair.reset();
         }
-        pair.reset();
-        reply.async_events = events.close();
+        if (xrcd) xrcd->domain->qps.erase(pair->qp.number);
+        qps.push_back(std::move(pair));
     }
 
     EventSource events;
@@ -51,6 +56,9 @@ struct Ah : Object {
     static constexpr Kind kKind = Kind::ah;
     explicit Ah(Device& device) : Object(kKind), device(device) {}
 
+    void abandon(EndingQps& /*qps*/) override {
+        device.tables().address_handles.erase(entry->number);
+    }
     void retire(abi::Destroy::Reply& /*reply*/) override {
         device.services.loop.after(kAddressHandleAfterlife, [&owner = device, entry = entry] {
             owner.tables().address_handles.erase(entry->number);

@@ -156,11 +156,15 @@ void Srq::retire(abi::Destroy::Reply& reply) {
     reply.async_events = async_events_.close();
 }
 
+void Srq::abandon(EndingQps& /*qps*/) {
+    if (xrcd) context_.device.tables().srqs.erase(queue_.number);
+}
+
 abi::Created handle(Call& call, const abi::CreateChannel& /*request*/) {
     Context& context = call.context();
     context.check_room(Kind::channel);
-    const auto channel = std::make_shared<Channel>(context.device.services.loop);
-    call.return_copy(channel->events.program_end());
+    const auto channel = std::make_shared<Channel>(context);
+    call.lent.push_back(channel->events.program_end());
     return {context.add(channel)};
 }
 
@@ -193,8 +197,10 @@ abi::CreateSrq::Reply handle(Call& call, const abi::ModifySrq& request) {
 abi::Created handle(Call& call, const abi::OpenXrcd& request) {
     Context& context = call.context();
     context.check_room(Kind::xrcd);
-    return {context.add(
-        std::make_shared<Xrcd>(open_domain(context, call.take_descriptor(), request.open_flags)))};
+    const auto xrcd =
+        std::make_shared<Xrcd>(open_domain(context, call.take_descriptor(), request.open_flags));
+    if (xrcd->domain->file) xrcd->descriptor = context.account->claim_descriptors(1);
+    return {context.add(xrcd)};
 }
 
 }  // namespace uroce::control

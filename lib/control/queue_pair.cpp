@@ -28,15 +28,34 @@ QueuePair::QueuePair(Device& device, unsigned worker, transport::QpSetup setup,
 }
 
 QueuePair::~QueuePair() {
-    for (const wire::Gid& group : groups_) device.detach(group, qp);
-    device.tables().qps.erase(qp.number);
-    for (worker::Worker& worker : device.services.workers)
-        device.on_worker(worker.index, [&](transport::Engine& engine) {
-            if (worker.index == qp.worker) engine.remove(qp);
-        });
+    if (!stopped_) stop(std::array{this});
     device.services.faults.forget(connection_);
     --device.qps_on_worker[qp.worker];
     device.qps.erase(qp.number);
+}
+
+void QueuePair::end_all(EndingQps qps) {
+    constexpr size_t kMostInOneTurn = 512;
+    std::vector<QueuePair*> batch;
+    for (const auto& pair : qps) {
+        batch.push_back(pair.get());
+        if (batch.size() == kMostInOneTurn || pair == qps.back()) stop(std::exchange(batch, {}));
+    }
+    qps.clear();
+}
+
+void QueuePair::stop(std::span<QueuePair* const> qps) {
+    Device& device = qps.front()->device;
+    for (QueuePair* pair : qps) {
+        for (const wire::Gid& group : pair->groups_) device.detach(group, pair->qp);
+        device.tables().qps.erase(pair->qp.number);
+        pair->stopped_ = true;
+    }
+    for (worker::Worker& worker : device.services.workers)
+        device.on_worker(worker.index, [&](transport::Engine& engine) {
+            for (QueuePair* pair : qps)
+                if (pair->qp.worker == worker.index) engine.remove(pair->qp);
+        });
 }
 
 transport::QpSetup QueuePair::completed(transport::QpSetup setup) {

@@ -22,6 +22,8 @@ public:
     QueuePair(Device& device, unsigned worker, transport::QpSetup setup, const Listener& first);
     QueuePair(const QueuePair&) = delete;
     ~QueuePair();
+    // Ends many QPs of one device in few of the workers' turns.
+    static void end_all(EndingQps qps);
 
     void add_listener(const Listener& listener);
     void remove_listener(const EventSource& events);
@@ -39,6 +41,7 @@ public:
     Device& device;
 
 private:
+    static void stop(std::span<QueuePair* const> qps);
     transport::QpSetup completed(transport::QpSetup setup);
     void raise(ibv_event_type event) const;
     void explain(abi::Blame blame, const std::string& text) const;
@@ -48,6 +51,7 @@ private:
     // Changed only on the worker, which reads them.
     std::vector<Listener> listeners_;
     std::set<wire::Gid> groups_;
+    bool stopped_ = false;
     fault::Connection connection_;
 
 public:

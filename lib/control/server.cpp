@@ -16,8 +16,6 @@ using namespace std::chrono_literals;
 // For whoever started the daemon to connect.
 constexpr Duration kFirstClientTime = 10s;
 constexpr Duration kCaptureInterval = 5ms;
-// For users other than the daemon's own, so that one cannot lock the rest out.
-constexpr size_t kMostSessionsPerUser = 4096;
 
 void send_refusal(int socket, int error, std::string_view reason) {
     abi::send_message(socket, error, std::as_bytes(std::span(reason)));
@@ -120,12 +118,12 @@ void Server::accept() {
     const bool manages = user == ::geteuid() || user == 0;
     if (!manages && !is_in_group(socket.get()))
         return send_refusal(socket.get(), EPERM, "the daemon does not serve this user");
-    if (!manages && sessions_by_user_[user] >= kMostSessionsPerUser)
-        return send_refusal(socket.get(), EMFILE, "this user has too many connections");
-
-    auto session = std::make_shared<Session>(*this, std::move(socket), manages);
-    ++sessions_by_user_[user];
-    sessions.emplace(session.get(), session);
+    try {
+        const auto session = std::make_shared<Session>(*this, socket, manages);
+        sessions.emplace(session.get(), session);
+    } catch (const Error& error) {
+        send_refusal(socket.get(), error.code(), error.what());
+    }
 }
 
 bool Server::is_in_group(int socket) const {
@@ -136,11 +134,6 @@ bool Server::is_in_group(int socket) const {
     groups.resize(size / sizeof(gid_t));
     groups.push_back(abi::peer_of(socket).gid);
     return std::ranges::count(groups, *options_.group) > 0;
-}
-
-void Server::forget(Session& session) {
-    const uid_t user = session.peer.uid;
-    sessions_by_user_[user] -= sessions.erase(&session);
 }
 
 Time Server::tick(Time now) {

@@ -36,9 +36,10 @@ public:
     worker::Capture::Id start_capture(Fd output, std::optional<unsigned> device);
     // The folder that stands in for /sys.
     const std::string& sysfs(bool with_fresh_counters);
-    void forget(Session& session);
+    void forget(Session& session) { sessions.erase(&session); }
 
     Services& services;
+    Accounts accounts;
     std::deque<Device> devices;
     std::optional<CmService> cm;  // set once the devices exist
     std::map<Session*, std::shared_ptr<Session>> sessions;
@@ -51,7 +52,6 @@ private:
 
     Options options_;
     std::optional<EventLoop::Watch> listening_;
-    std::map<uid_t, size_t> sessions_by_user_;
     Sysfs sysfs_;
     Time idle_deadline_ = kNever;
 };

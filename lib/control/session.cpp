@@ -1,6 +1,5 @@
 #include "control/session.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/syscall.h>
 
@@ -10,6 +9,9 @@
 
 namespace uroce::control {
 namespace {
+
+// Its socket, its process, that one's memory, and its explanations.
+constexpr size_t kDescriptorsPerSession = 4;
 
 // Running out of something, or asking what is supported, is no misuse.
 abi::Blame blame_for(int error) {
@@ -24,14 +26,12 @@ Context& Call::context() const {
     return *session.context;
 }
 
-void Call::return_copy(int descriptor) {
-    returned.emplace_back(check(::fcntl(descriptor, F_DUPFD_CLOEXEC, 0), "copy a descriptor"));
-}
-
-Session::Session(Server& server, Fd socket, bool manages)
+Session::Session(Server& server, Fd& socket, bool manages)
     : server(server),
       peer(abi::peer_of(socket.get())),
       viewer{peer.uid, manages},
+      account(server.accounts.of(peer, manages)),
+      descriptors_(account->claim_descriptors(kDescriptorsPerSession)),
       socket_(std::move(socket)),
       process_(static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0))) {
     EventLoop& loop = server.services.loop;
@@ -78,6 +78,8 @@ void Session::on_readable() {
         if (error.code() == EAGAIN) return;
         if (error.code() != ECONNRESET) reply(error.code(), error.what());
         if (error.code() != EMFILE) disconnect();
+    } catch (const std::bad_alloc&) {
+        disconnect();  // or the program would wait for ever
     }
 }
 
@@ -96,7 +98,7 @@ void Session::execute(abi::Message message, bool first_attempt) {
     try {
         if (const abi::Op op{message.header.code}; op >= abi::Op::first_cm) {
             const std::string answer = server.cm->serve(call, op, message.body);
-            return reply(0, answer, call.returned);
+            return reply(0, answer, &call);
         }
         if (!command) fail(EOPNOTSUPP, "there is no command {}", message.header.code);
         if (command->who == CommandInfo::managers && !viewer.manages)
@@ -104,7 +106,7 @@ void Session::execute(abi::Message message, bool first_attempt) {
         if (context && first_attempt && !command->verb.empty())
             server.services.faults.judge_call(command->verb, context->device.name());
         const std::string answer = command->run(call, message.body);
-        reply(0, answer, call.returned);
+        reply(0, answer, &call);
     } catch (const Unresolved& unresolved) {
         await(unresolved.path, std::move(message));
     } catch (const Blameless& error) {
@@ -149,10 +151,12 @@ void Session::refuse(const CommandInfo* command, const Error& error, abi::Blame 
 }
 
 // A program that does not read its replies loses its connection.
-void Session::reply(int error, std::string_view body, const std::vector<Fd>& descriptors) {
+void Session::reply(int error, std::string_view body, const Call* call) {
     std::vector<int> numbers;
-    numbers.reserve(descriptors.size());
-    for (const Fd& descriptor : descriptors) numbers.push_back(descriptor.get());
+    if (call) {
+        numbers = call->lent;
+        for (const Fd& descriptor : call->returned) numbers.push_back(descriptor.get());
+    }
     try {
         abi::send_message(socket_.get(), error, std::as_bytes(std::span(body)), numbers);
     } catch (const Error&) {

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "abi/socket.hpp"
+#include "control/account.hpp"
 #include "control/commands.hpp"
 #include "control/event_loop.hpp"
 #include "control/explanations.hpp"
@@ -17,7 +18,8 @@ class Server;
 
 class Session : public std::enable_shared_from_this<Session> {
 public:
-    Session(Server& server, Fd socket, bool manages);
+    // Takes the socket, unless it throws because the party has no room for one more.
+    Session(Server& server, Fd& socket, bool manages);
     Session(const Session&) = delete;
     ~Session();
 
@@ -31,6 +33,7 @@ public:
     Server& server;
     const ucred peer;
     const Viewer viewer;
+    const std::shared_ptr<Account> account;
     uint64_t run = 0;
     bool holds = false;
     std::shared_ptr<memory::ProcessMemory> memory;
@@ -44,10 +47,11 @@ private:
     void execute(abi::Message message, bool first_attempt);
     void await(const addressing::Path& path, abi::Message message);
     void refuse(const CommandInfo* command, const Error& error, abi::Blame blame);
-    void reply(int error, std::string_view body, const std::vector<Fd>& descriptors = {});
+    void reply(int error, std::string_view body, const Call* call = nullptr);
     void disconnect();
     void end_if_over();
 
+    const Account::Claim descriptors_;
     Fd socket_;
     Fd process_;
     std::optional<EventLoop::Watch> readable_;

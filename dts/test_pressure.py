@@ -1,0 +1,110 @@
+"""Limits and shortages slow or refuse work, and lose none. A bystander pair verifies its data."""
+
+import re
+import time
+
+import pytest
+
+from framework.bystander import FULL_SCALE
+from framework.process import cpu_seconds, memory_figures, wait_until
+
+
+def limit(scene, option):
+    scene.host.run(f"prlimit --pid {scene.daemon.process.pid} {option}:")
+
+
+def taken(culprit):
+    count, error = re.search(r"took (\d+), then (\w+)", culprit.process.stdout).groups()
+    return int(count), error
+
+
+@pytest.mark.parametrize("case, each", [("all-channels", 2), ("all-contexts", 8),
+                                        ("all-cm-channels", 1)])
+def test_one_process_gets_half_of_the_descriptors(scene, case, each):
+    limit(scene, "--nofile=400")
+    culprit = scene.culprit(case).reach_hold()
+    count, error = taken(culprit)
+    assert error == "EMFILE" and 150 < count * each <= 200
+    scene.require_newcomer()
+    culprit.finish()
+
+
+def test_one_process_gets_half_of_the_qps(scene):
+    culprit = scene.culprit("all-qps").reach_hold().reach_hold()
+    assert taken(culprit) == (131072 - 2, "ENOMEM")
+    scene.require_explanation("this process already has 131072 QPs")
+    scene.culprit("on-demand").finish()
+    culprit.finish()
+
+
+def test_a_daemon_without_descriptors_refuses_and_recovers(scene):
+    culprit = scene.culprit("flood").reach_hold()
+    for spare in range(0, 14, 2):
+        limit(scene, f"--nofile={scene.descriptors() + spare}")
+        newcomer = scene.culprit("on-demand").process
+        # It fails or waits, depending on which descriptor is the one too many.
+        time.sleep(0.1)
+        limit(scene, "--nofile=1000")
+        assert newcomer.wait(check=False).returncode >= 0
+    scene.require_newcomer()
+    culprit.finish()
+
+
+def test_a_daemon_without_memory_refuses_and_recovers(scene, tree):
+    if tree.sanitized:
+        pytest.skip("a sanitizer ends a process that runs out of memory")
+    culprit = scene.culprit("all-qps").reach_hold()
+    limit(scene, f"--data={memory_figures(scene.daemon.process.pid)['VmData'] + (1 << 20)}")
+    count, error = taken(culprit.reach_hold())
+    assert error == "ENOMEM" and count < 10000
+    scene.bystander.require_progress()
+    scene.require_explanation("the daemon is out of memory")
+    culprit.finish()
+    limit(scene, "--data=unlimited")
+    scene.require_newcomer()
+
+
+def test_a_daemon_without_mbufs_waits(make_scene):
+    """Fault rules on the other devices hold on to more frames than the pool has."""
+    others = [f"uroce{index}" for index in range(1, 8)]
+    scene = make_scene("[[device]]\n" * (1 + len(others)))
+    for device in others:
+        scene.daemon.control(f"fault add delay,time=100ms,device={device}")
+    culprits = [scene.culprit("flood", options=["--device", device]) for device in others]
+    wait_until(lambda: scene.daemon.device()["counters"]["tx_waits_for_buffers"], "an empty pool")
+    scene.bystander.require_progress()
+    scene.daemon.control("fault clear")
+    for culprit in culprits:
+        culprit.finish()
+    counters = scene.daemon.device()["counters"]
+    assert not any(count for name, count in counters.items() if "overload" in name)
+
+
+def test_a_greedy_qp_starves_nobody(scene):
+    culprit = scene.culprit("flood").reach_hold()
+    scene.require_newcomer()
+    culprit.finish()
+
+
+def test_long_messages_starve_nobody(scene):
+    output = scene.culprit("messages", 2 << 30 if FULL_SCALE else 256 << 20).finish().stdout
+    print(output)
+    # A worker that served the long message alone would let at most one short one finish.
+    assert [int(count) > 2 for count in re.findall(r"overtaken (\d+)", output)] == [True] * 3
+
+
+def test_idle_qps_cost_nothing(scene):
+    culprit = scene.culprit("qps", 4096).reach_hold().reach_hold()
+
+    def is_idle():
+        def spent():
+            cycles = scene.daemon.device()["counters"]["busy_cycles"]
+            return cycles, cpu_seconds(scene.daemon.process.pid)
+        cycles, seconds = spent()
+        time.sleep(0.3)
+        asleep = cpu_seconds(scene.daemon.process.pid) - seconds < 0.01
+        return asleep and spent()[0] == cycles
+
+    with scene.bystander.paused():
+        wait_until(is_idle, "the daemon to do nothing")
+    culprit.finish()
