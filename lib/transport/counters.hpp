@@ -47,7 +47,8 @@ namespace uroce::transport {
     COUNTER(rx_drop_overload)           \
     COUNTER(tx_drop_no_neighbor)        \
     COUNTER(tx_drop_link_down)          \
-    COUNTER(tx_drop_overload)
+    COUNTER(tx_drop_overload)           \
+    COUNTER(tx_waits_for_buffers)
 // clang-format on
 
 #define UROCE_ENUMERATOR(name) name,

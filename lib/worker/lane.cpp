@@ -96,7 +96,10 @@ bool Lane::transmit() {
 void Lane::refill() {
     if (spent_ == 0) return;
     transport::FrameBatch& batch = engine_.frames();
-    if (!nic_.pool.allocate({buffers_.data(), spent_})) return batch.set_limit(0);
+    if (!nic_.pool.allocate({buffers_.data(), spent_})) {
+        ++counters()[Counter::tx_waits_for_buffers];
+        return batch.set_limit(0);
+    }
     for (size_t i = 0; i < spent_; ++i) batch.lend(i, bytes_of(buffers_[i]).data());
     batch.set_limit(buffers_.size());
     spent_ = 0;

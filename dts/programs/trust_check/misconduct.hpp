@@ -104,7 +104,11 @@ inline void socket_garbage() {
 inline void unread_events() {
     constexpr unsigned kEvents = 1000;  // several times what a socket holds
     const End end;
-    move_to(end.qp, IBV_QPS_ERR);
+    const auto break_down = [&](const Qp& qp) {
+        connect(qp.get(), end.endpoint(), kPath);
+        move_to(qp, IBV_QPS_ERR);
+    };
+    break_down(end.qp);
     for (unsigned i = 0; i < kEvents; ++i) {
         must(ibv_req_notify_cq(end.cq.get(), 0), "arm a CQ");
         receive_into(end.qp, end.first(1));
@@ -115,9 +119,8 @@ inline void unread_events() {
     const Srq srq = create_srq(end.pd.get(), 1);
     std::vector<Qp> qps;
     while (qps.size() < kEvents)
-        move_to(qps.emplace_back(
-                    create_qp(end.pd.get(), end.cq.get(), IBV_QPT_RC, {1, 0, 1}, srq.get())),
-                IBV_QPS_ERR);
+        break_down(qps.emplace_back(
+            create_qp(end.pd.get(), end.cq.get(), IBV_QPT_RC, {1, 0, 1}, srq.get())));
     hold();
     for (unsigned i = 0; i < kEvents; ++i) {
         ibv_cq* cq = nullptr;
