@@ -38,7 +38,7 @@ def test_one_process_gets_half_of_the_qps(scene):
 
 
 def test_a_daemon_without_descriptors_refuses_and_recovers(scene):
-    culprit = scene.culprit("flood").reach_hold()
+    culprit = scene.culprit("flood", 1).reach_hold()
     for spare in range(0, 14, 2):
         limit(scene, f"--nofile={scene.descriptors() + spare}")
         newcomer = scene.culprit("on-demand").process
@@ -70,7 +70,7 @@ def test_a_daemon_without_mbufs_waits(make_scene):
     scene = make_scene("[[device]]\n" * (1 + len(others)))
     for device in others:
         scene.daemon.control(f"fault add delay,time=100ms,device={device}")
-    culprits = [scene.culprit("flood", options=["--device", device]) for device in others]
+    culprits = [scene.culprit("flood", 7, options=["--device", device]) for device in others]
     wait_until(lambda: scene.daemon.device()["counters"]["tx_waits_for_buffers"], "an empty pool")
     scene.bystander.require_progress()
     scene.daemon.control("fault clear")
@@ -81,7 +81,7 @@ def test_a_daemon_without_mbufs_waits(make_scene):
 
 
 def test_a_greedy_qp_starves_nobody(scene):
-    culprit = scene.culprit("flood").reach_hold()
+    culprit = scene.culprit("flood", 1).reach_hold()
     scene.require_newcomer()
     culprit.finish()
 

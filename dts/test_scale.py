@@ -12,14 +12,13 @@ SIZES = FULL_SIZES if FULL_SCALE else {"qps": 16384, "mrs": 30000, "clients": 64
 
 
 def measure(lab, case, count):
-    """Seconds of set-up, and the bytes that the daemon and the program took for it."""
+    """Seconds of set-up, and the bytes that the daemon and its clients took for it."""
     host = lab.host()
     scene = Scene(host, host.daemon())
     culprit = scene.culprit(case, count).reach_hold()
 
     def memory():
-        figures = [memory_figures(process.pid) for process in (scene.daemon.process, culprit.process)]
-        return sum(each["Pss_Anon"] + each["Pss_Shmem"] for each in figures)
+        return sum(each["Pss_Anon"] + each["Pss_Shmem"] for each in map(memory_figures, host.pids()))
 
     before = memory()
     if FULL_SCALE:

@@ -6,13 +6,15 @@ import signal
 from typing import Iterator
 
 from .host import Host
-from .process import Argument, Command, LocalProcess, words
+from .process import TIMEOUT, Argument, Command, LocalProcess, words
 from .runner import start_pair, wait_pair
 from .uroce import Daemon
 
 # Far from the ports of other pairs. The patience is for an overloaded machine.
 _PORT = 19000
 _COMMAND = f"verbs-check -n 0 -e -q 2 -t 8 -p {_PORT} --ack-timeout 18 --timeout 300"
+# Some culprits give hundreds of thousands of commands.
+_PATIENCE = 5 * TIMEOUT
 
 # The scale cases and the kills run at their full size.
 FULL_SCALE = os.environ.get("DTS_FULL_SCALE") == "1"
@@ -62,13 +64,13 @@ class Culprit:
             self.process.write("\n")
         self._holds += 1
         self.process.wait_for(lambda: self.process.stdout.count("holding\n") == self._holds,
-                              "the culprit to hold")
+                              "the culprit to hold", _PATIENCE)
         return self
 
     def finish(self) -> LocalProcess:
         """Lets it run to its end, and requires that its own checks pass."""
         self.process.close_stdin()
-        self.process.wait()
+        self.process.wait(_PATIENCE)
         return self.process
 
 

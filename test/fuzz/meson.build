@@ -5,6 +5,13 @@ fuzz_rig = declare_dependency(
     dependencies: transport,
 )
 
-foreach name, needs : {'frames': fuzz_rig, 'transport': fuzz_rig, 'cm': cm, 'neighbors': addressing}
+fuzz_targets = {
+    'frames': fuzz_rig,
+    'transport': fuzz_rig,
+    'cm': cm,
+    'neighbors': addressing,
+    'commands': [control, dpdk, threads],
+}
+foreach name, needs : fuzz_targets
     executable('fuzz-' + name, name + '.cpp', dependencies: needs, link_args: '-fsanitize=fuzzer')
 endforeach

@@ -93,7 +93,9 @@ Frame forge(Input& input, Side& to, const wire::Envelope& envelope) {
 }
 
 void scribble(Input& input, const abi::Ring& ring) {
-    uint8_t* place = input.below(4) == 0 ? reinterpret_cast<uint8_t*>(&ring.header().produced)
+    abi::RingHeader& header = ring.header();
+    auto* index = input.pick({&header.produced, &header.consumed, &header.doorbell_wanted});
+    uint8_t* place = input.below(4) == 0 ? reinterpret_cast<uint8_t*>(index)
                                          : ring.slot(input.any<uint8_t>()) + input.below(96);
     std::ranges::copy(input.bytes(4), place);
 }

@@ -189,17 +189,20 @@ inline void long_messages(size_t size) {
     }
 }
 
-// Keeps a deep queue full until the test has seen enough.
-inline void flood() {
-    const Pair pair;
+// Keeps deep queues full until the test has seen enough.
+inline void flood(size_t qps) {
+    const std::vector<Pair> pairs(qps);
     auto enough = std::async(std::launch::async, hold);
-    const auto write = [&] {
+    const auto write = [](const Pair& pair) {
         post(pair.us.qp, IBV_WR_RDMA_WRITE, pair.us.first(End::kSize), pair.peer.first(0));
     };
-    for (int i = 0; i < 127; ++i) write();
+    for (const Pair& pair : pairs)
+        for (int i = 0; i < 127; ++i) write(pair);
     while (enough.wait_for(0s) == std::future_status::timeout) {
-        write();
-        expect(pair.us.cq, IBV_WC_SUCCESS, "a WRITE");
+        for (const Pair& pair : pairs) {
+            write(pair);
+            expect(pair.us.cq, IBV_WC_SUCCESS, "a WRITE");
+        }
     }
 }
 

@@ -43,7 +43,7 @@ void run(std::span<char*> arguments) {
         {"all-channels", all_channels},
         {"all-contexts", all_contexts},
         {"all-cm-channels", all_cm_channels},
-        {"flood", flood},
+        {"flood", [&] { flood(number()); }},
         {"qps", [&] { many_qps(number()); }},
         {"mrs", [&] { many_mrs(number()); }},
         {"clients", [&] { many_clients(number()); }},
