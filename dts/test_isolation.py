@@ -53,8 +53,8 @@ def test_padding_is_zero(scene, lab):
     recorder.wait_for(lambda: capture.exists() and capture.stat().st_size > 2 << 20, "frames")
     recorder.stop()
     bth = 14 + 40 + 8
-    pads = [frame[-4 - count:-4] for frame, _ in itertools.islice(RawPcapNgReader(str(capture)), 400)
-            if (count := frame[bth + 1] >> 4 & 3)]
+    frames = itertools.islice(RawPcapNgReader(str(capture)), 400)
+    pads = [frame[-4 - count:-4] for frame, _ in frames if (count := frame[bth + 1] >> 4 & 3)]
     assert len(pads) > 10
     assert not any(b"".join(pads))
 

@@ -18,7 +18,8 @@ def measure(lab, case, count):
     culprit = scene.culprit(case, count).reach_hold()
 
     def memory():
-        return sum(each["Pss_Anon"] + each["Pss_Shmem"] for each in map(memory_figures, host.pids()))
+        figures = map(memory_figures, host.pids())
+        return sum(each["Pss_Anon"] + each["Pss_Shmem"] for each in figures)
 
     before = memory()
     if FULL_SCALE:
