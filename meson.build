@@ -2,13 +2,16 @@ project('uroce', 'cpp',
     version: '0.1.0',
     license: 'BSD-3-Clause',
     meson_version: '>= 1.0',
-    default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2'],
+    # One translation unit for each target builds much faster, and inlines the data path.
+    default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'unity=on',
+        'unity_size=1000'],
 )
 
 cpp = meson.get_compiler('cpp')
 add_project_arguments(
     '-DUROCE_VERSION="@0@"'.format(meson.project_version()),
     '-Wno-missing-field-initializers',
+    cpp.get_supported_arguments('-mprfchw', '-Wno-subobject-linkage'),
     language: 'cpp',
 )
 if get_option('fuzz')

@@ -6,10 +6,6 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # Debian's own, which sees the python3-* packages.
 export PYTHON=/usr/bin/python3
 
-# One translation unit for each target, so that headers are parsed once.
-# shellcheck disable=SC2034
-UNITY=(-Dunity=on -Dunity_size=1000 -Dcpp_args=-Wno-subobject-linkage)
-
 # quietly COMMAND...: shows the command's output only if it fails.
 quietly() {
     local output

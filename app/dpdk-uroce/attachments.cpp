@@ -46,8 +46,8 @@ control::Attachment to_ethdev(const config::Device& device, rte_mempool* pool, u
 
 unsigned frames_needed(const config::Config& config, unsigned workers) {
     constexpr unsigned kShared = 2048;  // held by fault rules, or waiting for the control plane
-    constexpr unsigned kPerWorker = 512;
-    constexpr unsigned kPerLane = 512;
+    constexpr unsigned kPerWorker = 1024;
+    constexpr unsigned kPerLane = 768;
     constexpr unsigned kPerDpdkPort = 4096;
     unsigned frames = kShared + kPerWorker * workers;
     for (const config::Device& device : config.devices)

@@ -113,7 +113,10 @@ Fd open_capture(const std::string& path) {
 }
 
 int run_worker(void* workers) {
-    static_cast<std::deque<worker::Worker>*>(workers)->at(rte_lcore_index(-1)).run();
+    rte_cpuset_t cpus;
+    rte_thread_get_affinity(&cpus);
+    const bool cores_to_spare = CPU_COUNT(&cpus) >= static_cast<int>(2 * rte_lcore_count());
+    static_cast<std::deque<worker::Worker>*>(workers)->at(rte_lcore_index(-1)).run(cores_to_spare);
     return 0;
 }
 

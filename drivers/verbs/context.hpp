@@ -66,6 +66,7 @@ public:
     }
     abi::QueryGids::Entry gid(uint32_t port, uint32_t index);
 
+    std::span<const abi::Doorbell> workers() const { return {doorbells_, wake_events_.size()}; }
     void ring(unsigned worker, uint32_t qpn);
     // 0, unless a fault rule says otherwise.
     int consult(abi::Post post) {

@@ -97,11 +97,12 @@ void Cq::discard(uint32_t qpn) {
     release();
 }
 
-// The worker may need this very core to produce what the program waits for.
 void Cq::idle() const {
     is_parents.store(false, std::memory_order_relaxed);
+    Waiting& waiting = Waiting::of_this_thread();
+    if (!waiting.has_come_round(this)) return;
     owner->look_for_daemon();
-    ::sched_yield();
+    waiting.for_completion(owner->workers());
 }
 
 // With the daemon gone, it falls to us to flush what is outstanding.

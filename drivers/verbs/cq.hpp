@@ -7,6 +7,7 @@
 #include <set>
 
 #include "verbs/objects.hpp"
+#include "verbs/waiting.hpp"
 
 namespace uroce::verbs {
 
@@ -37,11 +38,14 @@ struct Cq : ibv_cq_ex {
     const abi::Cqe* next() {
         for (unsigned tried = 0; tried < feed_count; ++tried) {
             Feed& feed = feeds[turn];
-            if (feed.consumed == feed.produced)
+            if (feed.consumed == feed.produced) {
                 feed.produced = feed.ring.header().produced.load(std::memory_order_acquire);
+                feed.ring.prefetch_first(feed.consumed, feed.produced);
+            }
             if (++turn == feed_count) turn = 0;
             if (feed.consumed == feed.produced) continue;
             unreleased = true;
+            feed.ring.prefetch_to_read(feed.consumed + 1, feed.produced);
             return &accept(feed.at(feed.consumed++));
         }
         return owner->is_dead() ? next_flushed() : nullptr;
@@ -49,6 +53,7 @@ struct Cq : ibv_cq_ex {
     void release() {
         if (!unreleased) return;
         unreleased = false;
+        Waiting::of_this_thread().note_progress();
         for (const Feed& feed : std::span(feeds).first(feed_count))
             feed.ring.header().consumed.store(feed.consumed, std::memory_order_release);
     }

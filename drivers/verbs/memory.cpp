@@ -1,6 +1,8 @@
 // Regions, windows and device memory.
 #include <sys/mman.h>
 
+#include "shim/uncancellable.hpp"
+#include "verbs/backing_file.hpp"
 #include "verbs/cq.hpp"
 #include "verbs/registry.hpp"
 
@@ -24,6 +26,7 @@ struct Region : ibv_mr {
         length = defined.length;
         if (!follows_addresses()) return;
         Registry::get().add(*this);
+        if (defined.in_file) return;
         const std::scoped_lock lock(Registry::get());
         Context::of(context).readable.add(
             lkey, defined.access & IBV_ACCESS_ZERO_BASED ? 0 : defined.iova, length, addr);
@@ -63,22 +66,34 @@ int fault_in(uint64_t address, uint64_t length, bool writable) {
                      writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
 }
 
-void check_memory(Context& context, const abi::RegisterRegion& region) {
+// Also notes what lies behind it, and returns the file that the daemon can map, if there is one.
+Fd check_memory(Context& context, abi::RegisterRegion& region) {
     const bool writable = region.access & IBV_ACCESS_LOCAL_WRITE;
     if (region.device_memory || (region.access & IBV_ACCESS_ON_DEMAND) || region.length == 0 ||
         region.length > ~region.address)
-        return;
+        return {};
     if (fault_in(region.address, region.length, writable) != 0)
         context.reject(EFAULT, "ibv_reg_mr: the {} bytes at {:#x} are not all mapped and {}",
                        region.length, region.address, writable ? "writable" : "readable");
+    const shim::Uncancellable uncancellable;
+    BackingFile file = find_backing_file(region.address, region.length);
+    region.in_file = file.exists;
+    region.file_offset = file.offset;
+    return std::move(file.path);
 }
 
-ibv_mr* register_region(ibv_pd* pd, const abi::RegisterRegion& definition) {
+template <class Command>
+auto call_with(Context& context, const Command& command, const Fd& file) {
+    const int descriptor = file.get();
+    return context.call(command, {&descriptor, file ? 1U : 0U});
+}
+
+ibv_mr* register_region(ibv_pd* pd, abi::RegisterRegion definition) {
     return pointer_from([&]() -> ibv_mr* {
         Context& context = Context::of(pd->context);
-        check_memory(context, definition);
+        const Fd file = check_memory(context, definition);
         auto region = std::make_unique<Region>();
-        const abi::Keyed reply = context.call(definition);
+        const abi::Keyed reply = call_with(context, definition, file);
         region->context = pd->context;
         region->handle = reply.handle;
         region->lkey = region->rkey = reply.key;
@@ -199,10 +214,10 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
             wanted.address = wanted.iova = reinterpret_cast<uint64_t>(address);
             wanted.length = length;
         }
-        check_memory(context, wanted);
+        const Fd file = check_memory(context, wanted);
         const abi::ReregisterRegion request{region.handle, wanted,
                                             !(flags & IBV_REREG_MR_CHANGE_TRANSLATION)};
-        region.lose_effect(context.call(request).payloads_carried);
+        region.lose_effect(call_with(context, request, file).payloads_carried);
         region.take_effect(pd, wanted);
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;

@@ -76,6 +76,7 @@ int draft_receives(Context& context, ReceiveRing& queue, ibv_recv_wr*& wr, abi::
         if (count > queue.max_sge)
             return context.refuse(EINVAL, "{}: num_sge is {}, above the queue's {}", verb,
                                   wr->num_sge, queue.max_sge);
+        queue.ring.prefetch_to_write(queue.produced);
         auto* wqe = reinterpret_cast<abi::ReceiveWqe*>(queue.ring.slot(queue.produced++));
         *wqe = {wr->wr_id, count};
         for (uint32_t i = 0; i < count; ++i)

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "verbs/objects.hpp"
+#include "verbs/waiting.hpp"
 
 namespace uroce::verbs {
 
@@ -33,6 +34,7 @@ public:
                           "all {} slots of its send queue are taken; only polling a signaled "
                           "completion frees them",
                           capacity);
+        qp_.sends.prefetch_to_write(qp_.drafted);
         qp_.wr_ids[qp_.drafted++ & (capacity - 1)] = wr_id;
         wqe() = {.opcode = static_cast<uint8_t>(opcode),
                  .flags = static_cast<uint8_t>(flags & kPassedOn)};
@@ -107,10 +109,16 @@ public:
     }
 
     void publish_and_unlock() const {
-        const bool ring =
-            qp_.drafted != qp_.posted && qp_.sends.publish_needs_doorbell(qp_.posted = qp_.drafted);
+        const bool any = qp_.drafted != qp_.posted;
+        const bool lone_write =
+            any && qp_.drafted - qp_.sends_freed == 1 && wqe().opcode == IBV_WR_RDMA_WRITE;
+        const abi::RingHeader* header = lone_write ? &qp_.sends.header() : nullptr;
+        const uint32_t received = header ? header->writes_received.load() : 0;
+        const bool ring = any && qp_.sends.publish_needs_doorbell(qp_.posted = qp_.drafted);
         qp_.send_lock.unlock();
         if (ring) qp_.owner->ring(qp_.worker, qp_.qp_base.qp_num);
+        if (header)
+            Waiting::of_this_thread().after_lone_write(*header, received, qp_.owner->workers());
     }
 
 private:

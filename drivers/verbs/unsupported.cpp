@@ -1,10 +1,12 @@
 // Verbs that uroce lacks. The stock library's would crash on our objects.
 #include <cerrno>
 
-#define UROCE_LACKS(Result, name, result)                     \
-    extern "C" [[gnu::visibility("default")]] Result name() { \
-        errno = EOPNOTSUPP;                                   \
-        return result;                                        \
+// The label keeps these from clashing with the real prototypes in a unity build.
+#define UROCE_LACKS(Result, name, result)                                             \
+    extern "C" [[gnu::visibility("default")]] Result lacking_##name() __asm__(#name); \
+    Result lacking_##name() {                                                         \
+        errno = EOPNOTSUPP;                                                           \
+        return result;                                                                \
     }
 
 UROCE_LACKS(void*, ibv_import_device, nullptr)

@@ -289,6 +289,7 @@ struct Keyed {
 };
 
 // The program's side checks that the range is mapped with the rights that `access` needs.
+// Takes the shared file that holds all of the range, opened with O_PATH, if there is one.
 struct RegisterRegion {
     static constexpr Op kOp = Op::register_region;
     using Reply = Keyed;
@@ -298,6 +299,8 @@ struct RegisterRegion {
     uint64_t address;
     uint64_t length;
     uint64_t iova;
+    uint8_t in_file;  // so the program's side must not touch it on the NIC's behalf
+    uint64_t file_offset;
 };
 
 // Replaces all of a region's attributes, and keeps its key.

@@ -6,6 +6,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <cstddef>
@@ -27,6 +28,8 @@ struct RingHeader {
     alignas(kCacheLine) std::atomic<uint32_t> produced;
     // A program ignores it in a QP's own queues, whose slots come free as it polls completions.
     alignas(kCacheLine) std::atomic<uint32_t> consumed;
+    // In a send queue, a hint for waiting programs: counts the WRITEs that the QP has taken.
+    std::atomic<uint32_t> writes_received;
     // While set, whoever posts to this work queue must ring the doorbell.
     alignas(kCacheLine) std::atomic<uint32_t> doorbell_wanted;
 };
@@ -55,6 +58,16 @@ public:
         return memory_ + sizeof(RingHeader) + size_t{index & (capacity_ - 1)} * stride_;
     }
 
+    // Each slot was last used on another core, and a miss costs more than a small message does.
+    static constexpr uint32_t kLookahead = 4;
+    void prefetch_to_read(uint32_t next, uint32_t produced) const {
+        if (produced - next > kLookahead) prefetch<0>(next + kLookahead);
+    }
+    void prefetch_first(uint32_t next, uint32_t produced) const {
+        for (uint32_t i = 0; i <= kLookahead && next + i != produced; ++i) prefetch<0>(next + i);
+    }
+    void prefetch_to_write(uint32_t next) const { prefetch<1>(next + kLookahead); }
+
     // Publishes work requests. A worker polls the queues that were busy lately, and asks for a
     // doorbell on the rest, so a steady sender never rings.
     bool publish_needs_doorbell(uint32_t produced) const {
@@ -63,6 +76,12 @@ public:
     }
 
 private:
+    template <int Writing>
+    void prefetch(uint32_t index) const {
+        __builtin_prefetch(slot(index), Writing);
+        __builtin_prefetch(slot(index) + std::min<size_t>(stride_ - 1, kCacheLine), Writing);
+    }
+
     uint8_t* memory_ = nullptr;
     uint32_t capacity_ = 0;
     uint32_t stride_ = 0;
@@ -74,6 +93,9 @@ struct Doorbell {
     std::atomic<uint32_t> worker_asleep;
     // In the first doorbell alone. While set, each post starts with a Consult command.
     alignas(kCacheLine) std::atomic<uint32_t> posts_may_fail;
+    // Hints for waiting programs: whether the worker has a long backlog, and where it runs.
+    std::atomic<uint32_t> worker_streaming;
+    std::atomic<uint64_t> worker_cpus;
     alignas(kCacheLine) std::atomic<uint64_t> middle[64];
     std::atomic<uint64_t> leaves[64 * 64];
 

@@ -15,7 +15,7 @@ namespace uroce::config {
 // perftest sends inline only on parts that it knows, and looks at the part alone. Middleware
 // matches the vendor too, and no maker has this one: it is a locally administered OUI.
 inline constexpr uint32_t kDefaultVendorId = 0x027572;
-inline constexpr uint32_t kDefaultPartId = 4099;
+inline constexpr uint32_t kDefaultPartId = 26428;
 
 enum class Idle : uint8_t { sleep, poll };
 

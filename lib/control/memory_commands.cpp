@@ -1,6 +1,7 @@
 // Protection domains, regions, windows and device memory.
 #include "control/objects.hpp"
 #include "control/session.hpp"
+#include "memory/mapped_file.hpp"
 
 namespace uroce::control {
 namespace {
@@ -79,6 +80,18 @@ void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t 
              request.address);
 }
 
+std::shared_ptr<memory::AddressSpace> space_of(Call& call, const abi::RegisterRegion& request) {
+    const Fd file = call.take_descriptor();
+    if (!file || !call.session.memory->is_trusted()) return call.session.memory;
+    try {
+        return std::make_shared<memory::MappedFile>(
+            file, memory::MappedFile::Range{request.address, request.length, request.file_offset,
+                                            (request.access & IBV_ACCESS_LOCAL_WRITE) != 0});
+    } catch (const Error&) {
+        return call.session.memory;
+    }
+}
+
 // Gives the region a new key object. Returns whether completions may still owe the old one bytes.
 bool define(Call& call, Region& region, const abi::RegisterRegion& request,
             std::shared_ptr<memory::DeadRanges> dead = nullptr) {
@@ -87,12 +100,13 @@ bool define(Call& call, Region& region, const abi::RegisterRegion& request,
     check_region(request, access, context.device.limits().max_mr_size);
     auto pd = context.get<Pd>(request.pd);
     auto device_memory = context.get_if_set<DeviceMemory>(request.device_memory);
-    std::shared_ptr<memory::AddressSpace> space = call.session.memory;
+    std::shared_ptr<memory::AddressSpace> space = space_of(call, request);
     memory::Grant grant{.start = {space.get(), request.address},
                         .iova = access & IBV_ACCESS_ZERO_BASED ? 0 : request.iova,
                         .length = request.length,
                         .access = access,
-                        .key = region.value};
+                        .key = region.value,
+                        .takes_carried_payloads = !request.in_file};
     if (device_memory) {
         if (!(access & IBV_ACCESS_ZERO_BASED) || (access & IBV_ACCESS_ON_DEMAND))
             fail(EINVAL, "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be on demand");

@@ -57,12 +57,21 @@ public:
     void land_last_word_last();
 
     void flush();
+    // Calls no client. If it returns false, the copy that failed and the rest are still queued.
+    bool flush_until_failure();
+
+    bool empty() const { return size_ == 0; }
+    // This queue must be empty.
+    void take_from(Dma& other);
 
 private:
     static constexpr size_t kCapacity = 512;
     static constexpr size_t kMostPerPacket = 40;
+    // Reading across this much costs less than starting a new piece.
+    static constexpr size_t kWidestGap = 1024;
+    static constexpr size_t kAtomicsAtOnce = 64;
 
-    enum class Kind : uint8_t { read, write, atomic, skipped };
+    enum class Kind : uint8_t { read, write, atomic };
     struct Copy {
         Place place;
         void* local;
@@ -74,10 +83,12 @@ private:
     // Each returns how many copies succeeded.
     size_t run(std::span<const Copy> copies);
     size_t run_atomics(std::span<const Copy> copies);
+    size_t run_unaliased_atomics(std::span<const Copy> copies);
 
     std::array<Copy, kCapacity> copies_;
-    std::array<iovec, kCapacity> local_;
+    std::array<iovec, 2 * kCapacity> local_;
     std::array<iovec, kCapacity> remote_;
+    std::array<uint8_t, kWidestGap> gap_;
     size_t size_ = 0;
 };
 

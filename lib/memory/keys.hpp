@@ -25,6 +25,8 @@ struct Grant {
     uint64_t length = 0;
     uint32_t access = 0;  // ibv_access_flags
     uint32_t key = 0;
+    // Whether a completion may leave the program to finish a small copy into this memory.
+    bool takes_carried_payloads = true;
 };
 
 enum class KeyKind : uint8_t { region = 0, window_1 = IBV_MW_TYPE_1, window_2 = IBV_MW_TYPE_2 };
@@ -43,6 +45,9 @@ public:
 
     // The set never changes, and must outlive the bursts that began before the next one was set.
     void set_dead_ranges(const DeadRanges* ranges) { dead_.store(ranges); }
+
+    bool takes_carried_payloads() const { return grant_.takes_carried_payloads; }
+    bool is_window() const { return kind_ != KeyKind::region; }
 
     const uint32_t number;
     // Whether a completion was ever left to finish a copy into this region.

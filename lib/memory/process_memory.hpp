@@ -20,6 +20,9 @@ public:
     size_t transfer(Direction direction, std::span<const iovec> local,
                     std::span<const iovec> remote) override;
 
+    // Whether the process has every right that the daemon has.
+    bool is_trusted() const { return by_pid_; }
+
     // Makes every later transfer fail, since the PID may come to mean another process.
     void revoke() { revoked_ = true; }
 

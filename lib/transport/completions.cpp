@@ -33,6 +33,7 @@ abi::Cqe* CompletionQueue::claim(Feed& feed) {
     if (overrun_.load(std::memory_order_relaxed)) return nullptr;
     const auto full = [&] { return feed.produced - feed.consumed >= feed.ring.capacity(); };
     if (full()) feed.consumed = feed.ring.header().consumed.load(std::memory_order_acquire);
+    feed.ring.prefetch_to_write(feed.produced);
     if (!full()) return reinterpret_cast<abi::Cqe*>(feed.ring.slot(feed.produced++));
     if (!overrun_.exchange(true)) raise_(IBV_EVENT_CQ_ERR);
     return nullptr;

@@ -34,7 +34,7 @@ void Engine::commit() {
     }
 }
 
-void Engine::transmit(size_t budget) {
+void Engine::draft(size_t budget) {
     expire_timers();
     for (Qp* qp : std::span(watched_).first(watched_count_))
         if (!qp->ready_ && qp->has_requests()) make_ready(*qp);
@@ -42,19 +42,47 @@ void Engine::transmit(size_t budget) {
     // A QP that sends nothing still uses up a turn, so that this ends.
     const size_t end = env_.frames.size() + budget;
     for (size_t turns = budget; turns > 0 && first_ready_; --turns) {
-        if (env_.frames.size() >= end || !env_.can_send()) break;
+        const size_t bytes = env_.frames.payload_bytes();
+        if (env_.frames.size() >= end || bytes >= kMostBytesDrafted || !env_.can_send()) break;
         Qp& qp = *first_ready_;
         unlink_ready(qp);
         touch(qp);
-        if (qp.transmit(std::min<size_t>(kQuantum, end - env_.frames.size()))) {
+        const size_t fitting = (kMostBytesDrafted - bytes - 1) / wire::Mtu::kLargest + 1;
+        if (qp.transmit(std::min({size_t{kQuantum}, end - env_.frames.size(), fitting}))) {
             make_ready(qp);
         } else {
             watch(qp);
         }
     }
+}
+
+void Engine::seal() {
     commit();
-    for (const FrameBatch::Frame& frame : env_.frames.frames())
-        if (!frame.withdrawn) frame.draft.seal();
+    env_.must_gather_first = false;
+    env_.frames.seal();
+}
+
+bool Engine::ship(Shipment& shipment) {
+    if (env_.frames.payload_bytes() < kLeastBytesShipped || env_.must_gather_first) return false;
+    shipment.frames.take_from(env_.frames);
+    shipment.dma_.take_from(env_.dma);
+    shipment.senders_.clear();
+    for (Qp* qp = touched_; qp; qp = qp->next_touched_) shipment.senders_.push_back(qp);
+    return true;
+}
+
+void Engine::land(Shipment& shipment) {
+    // A flushed request's buffer is the program's again, and may have changed under the copy.
+    for (Qp* qp : shipment.senders_)
+        if (qp->state() == IBV_QPS_ERR) shipment.frames.withdraw(&qp->requester_);
+    if (shipment.dma_.empty()) return;
+
+    env_.gathering = &shipment.frames;
+    shipment.dma_.flush();
+    env_.gathering = &env_.frames;
+    shipment.frames.seal();
+    for (Qp* qp : shipment.senders_) touch(*qp);
+    commit();
 }
 
 void Engine::stop_watching() {

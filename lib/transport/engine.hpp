@@ -8,6 +8,7 @@
 #include <span>
 
 #include "transport/qp.hpp"
+#include "transport/shipment.hpp"
 
 namespace uroce::transport {
 
@@ -25,7 +26,18 @@ public:
     void commit();
 
     // Fills frames() with acknowledgements, then with up to `budget` other frames, and seals them.
-    void transmit(size_t budget);
+    void transmit(size_t budget) {
+        draft(budget);
+        seal();
+    }
+    void draft(size_t budget);
+    void seal();
+
+    // In place of seal: moves the frames out, to be filled elsewhere, if they may go and are worth
+    // it. A commit must follow. Until `land`, the control plane must keep away.
+    bool ship(Shipment& shipment);
+    // Deals with what went wrong while a shipment was away. Its frames are then ready to send.
+    void land(Shipment& shipment);
     FrameBatch& frames() { return env_.frames; }
 
     bool has_ready() const { return first_ready_ != nullptr; }
@@ -40,7 +52,10 @@ public:
 
 private:
     // Frames that a QP sends before the next has its turn.
-    static constexpr unsigned kQuantum = 32;
+    static constexpr unsigned kQuantum = 64;
+    // Enough to share a system call's cost, and few enough to stay in the cache.
+    static constexpr size_t kMostBytesDrafted = 256 << 10;
+    static constexpr size_t kLeastBytesShipped = 96 << 10;
     static constexpr size_t kMostWatched = 32;
     static constexpr size_t kMostPendingReceives = 256;
 

@@ -52,6 +52,9 @@ struct Environment {
     Time now;
     memory::Dma dma;
     FrameBatch frames;
+    FrameBatch* gathering = &frames;  // where the reads that are being flushed belong
+    // Something may complete that vouches for a queued read, so the frames cannot be shipped.
+    bool must_gather_first = false;
     CompletionBatch completions;
     std::vector<PendingReceive> pending_receives;
     Counters counters;

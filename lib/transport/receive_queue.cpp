@@ -10,12 +10,14 @@ uint32_t ReceiveQueue::waiting() {
     const uint32_t produced = ring_.header().produced.load();
     // An index that no honest program could have written posts nothing.
     produced_ = produced - consumed_ <= ring_.capacity() ? produced : consumed_;
+    ring_.prefetch_first(consumed_, produced_);
     return produced_ - consumed_;
 }
 
 bool ReceiveQueue::take(ReceiveRequest& request) {
     if (consumed_ == produced_ && waiting() == 0) return false;
 
+    ring_.prefetch_to_read(consumed_ + 1, produced_);
     const uint8_t* slot = ring_.slot(consumed_);
     const uint32_t room = (ring_.stride() - sizeof request.wqe) / sizeof(ibv_sge);
     copy_out(request.wqe, slot);

@@ -47,7 +47,7 @@ bool Receiver::carry(std::initializer_list<wire::Bytes> parts, abi::Cqe& complet
         return false;
     const memory::Translation to =
         qp_.env.tables.keys.translate(owner_, sge.lkey, sge.addr, size, IBV_ACCESS_LOCAL_WRITE);
-    if (!to || !to.place.space || to.on_demand) return false;
+    if (!to || !to.place.space || to.on_demand || !to.key->takes_carried_payloads()) return false;
 
     to.key->payload_carried.store(true, std::memory_order_relaxed);
     completion.flags = abi::kCqeCarriesPayload;

@@ -112,7 +112,10 @@ bool Replies::send_read_response(Answer& answer) {
     headers.msn = answer.msn;
     const memory::Ticket ticket{&reader_, headers.psn.value(), env.frames.size(), purpose_};
     const wire::MutableBytes payload = qp_.send(qp_.path, headers, size, this);
-    if (size > 0) env.dma.read(from.place, payload, ticket);
+    if (size == 0) return true;
+    env.dma.read(from.place, payload, ticket);
+    // Once a window's invalidation has completed, nothing may be read through it.
+    env.must_gather_first |= from.key->is_window();
     return true;
 }
 

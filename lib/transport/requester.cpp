@@ -20,7 +20,7 @@ void Requester::resume() {
     if (!is_drained()) return;
     acked_ = cursor_ = queue_.fetched();
     unacked_psn_ = cursor_psn_ = unsent_psn_ = unassigned_psn_;
-    window_ = kWidestWindow;
+    window_ = kFirstWindow;
     reads_in_flight_ = 0;
     recovering_ = awaiting_receiver_ = false;
     deadline_ = kNever;
@@ -201,6 +201,7 @@ void Requester::sent(const Request& request, uint32_t psns) {
     }
 
     if (!qp_.is_reliable()) {
+        qp_.env.must_gather_first = true;
         unacked_psn_ = cursor_psn_;
         acked_ = cursor_;
     } else if (deadline_ == kNever) {
@@ -218,7 +219,9 @@ void Requester::reject_datagram(ibv_wc_status status) {
 }
 
 void Requester::copy_failed(const memory::Ticket& ticket) {
-    if (ticket.purpose == kGather) qp_.env.frames.withdraw_from(ticket.position);
+    if (ticket.purpose == kGather) qp_.env.gathering->withdraw_from(ticket.position);
+    // While its frames were shipped, the request may have ended.
+    if (ticket.sequence - queue_.retired() >= queue_.fetched() - queue_.retired()) return;
     explain::unmapped_buffer(qp_, queue_[ticket.sequence]);
     fail(ticket.sequence, IBV_WC_LOC_PROT_ERR);
 }

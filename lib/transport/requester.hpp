@@ -31,8 +31,10 @@ public:
     SendQueue& queue() { return queue_; }
 
 private:
-    // Packets in flight. The window halves on a loss, as go-back-N resends all of it.
-    static constexpr uint32_t kWidestWindow = SendQueue::kMostInProgress;
+    // Packets in flight. The window halves on a loss, as go-back-N resends all of it. It
+    // grows past its first size only while nothing signals congestion.
+    static constexpr uint32_t kFirstWindow = 256;
+    static constexpr uint32_t kWidestWindow = 512;
     static constexpr uint32_t kNarrowestWindow = 32;
     static constexpr uint32_t kAckInterval = kNarrowestWindow / 2;
 
@@ -89,7 +91,7 @@ private:
     wire::Psn unsent_psn_;
     wire::Psn unassigned_psn_;
 
-    uint32_t window_ = kWidestWindow;
+    uint32_t window_ = kFirstWindow;
     uint32_t reads_in_flight_ = 0;  // atomics too
     uint8_t retries_left_ = 0;
     uint8_t rnr_retries_left_ = 0;

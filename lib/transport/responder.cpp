@@ -181,6 +181,8 @@ Verdict Responder::execute_write(const Arrival& arrival) {
     if (left > 0) {
         qp_.env.dma.write(to.place, packet.payload, ticket(kRemoteTarget));
         if (last) qp_.env.dma.land_last_word_last();
+        if (const abi::Ring& sends = qp_.setup.send_ring; last && sends)
+            sends.header().writes_received.store(++writes_received_, std::memory_order_relaxed);
     }
     message.received += packet.payload.size();
     message_ = last ? Message{} : message;
@@ -266,12 +268,13 @@ void Responder::refuse(Verdict verdict) {
 // The memory behind a valid key has gone. Packets after the failed one were already accepted, so
 // this takes back what they did.
 void Responder::copy_failed(const memory::Ticket& ticket) {
+    const bool in_read = ticket.purpose == kReadSource;
+    if (in_read) qp_.env.gathering->withdraw_from(ticket.position);
+    // Two shipments can fail on the same memory.
+    if (in_read && qp_.state() == IBV_QPS_ERR) return;
     expected_psn_ = wire::Psn(ticket.sequence);
     explain::unmapped_target(qp_, expected_psn_, ticket.purpose == kReceiveBuffer);
-    if (ticket.purpose == kReadSource) {
-        qp_.env.frames.withdraw_from(ticket.position);
-        return refuse(Verdict::access_denied);
-    }
+    if (in_read) return refuse(Verdict::access_denied);
 
     const bool in_receive = ticket.purpose == kReceiveBuffer;
     receiver_.fail_from(ticket.position, in_receive ? IBV_WC_LOC_PROT_ERR : IBV_WC_WR_FLUSH_ERR);

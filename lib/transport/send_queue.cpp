@@ -45,6 +45,7 @@ bool SendQueue::look_for_new() {
     const uint32_t produced = ring_.header().produced.load();
     corrupt_ |= produced - fetched_ > ring_.capacity();
     if (!corrupt_) produced_ = produced;
+    ring_.prefetch_first(fetched_, produced_);
     return fetched_ != produced_;
 }
 
@@ -52,7 +53,7 @@ ibv_wc_status SendQueue::fetch(wire::Service service) {
     Request& request = (*this)[fetched_];
     const abi::SendWqe& wqe = request.wqe;
     copy_out(request.wqe, ring_.slot(fetched_++));
-    if (fetched_ != produced_) __builtin_prefetch(ring_.slot(fetched_));
+    ring_.prefetch_to_read(fetched_, produced_);
     request.verb = &kVerbs[wqe.opcode < kVerbs.size() ? wqe.opcode : 0];
 
     const size_t carried = wqe.flags & abi::kSendCarriesPayload ? wqe.length : 0;

@@ -38,7 +38,6 @@ struct Request {
 // The consuming side of a send queue. Indices are those of the ring.
 class SendQueue {
 public:
-    // More requests than this never fit in the send window.
     static constexpr uint32_t kMostInProgress = 256;
 
     explicit SendQueue(abi::Ring ring);

@@ -84,8 +84,8 @@ HeaderTemplate::HeaderTemplate(const Envelope& envelope)
     }
 }
 
-Draft HeaderTemplate::build(MutableBytes buffer, const Headers& headers,
-                            size_t payload_size) const {
+void HeaderTemplate::build(Draft& draft, MutableBytes buffer, const Headers& headers,
+                           size_t payload_size) const {
     const size_t pad = -payload_size & 3;
     const size_t header_size = kBthSize + describe(headers.opcode).extension_size;
     const size_t transport_size = header_size + payload_size + pad + kIcrcSize;
@@ -105,10 +105,10 @@ Draft HeaderTemplate::build(MutableBytes buffer, const Headers& headers,
     // Zeroes the pad, so that it never shows what the buffer held before.
     store32(bth + header_size + payload_size, 0);
 
-    return {.frame = buffer.first(ethernet_size_ + datagram_size),
-            .datagram = {ip, datagram_size},
-            .payload = {bth + header_size, payload_size},
-            .network = network_};
+    draft = {.frame = buffer.first(ethernet_size_ + datagram_size),
+             .datagram = {ip, datagram_size},
+             .payload = {bth + header_size, payload_size},
+             .network = network_};
 }
 
 }  // namespace uroce::wire

@@ -133,7 +133,13 @@ public:
     explicit HeaderTemplate(const Envelope& envelope);
 
     // The buffer must hold kMaxFrameSize bytes.
-    Draft build(MutableBytes buffer, const Headers& headers, size_t payload_size) const;
+    void build(Draft& draft, MutableBytes buffer, const Headers& headers,
+               size_t payload_size) const;
+    Draft build(MutableBytes buffer, const Headers& headers, size_t payload_size) const {
+        Draft draft;
+        build(draft, buffer, headers, payload_size);
+        return draft;
+    }
 
 private:
     std::array<uint8_t, kEthernetSize + kVlanTagSize + kIpv6Size + kUdpSize> bytes_{};

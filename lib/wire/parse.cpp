@@ -100,7 +100,11 @@ Parsed parse_transport(Packet& packet) {
 
 size_t parse_ethernet(Bytes frame, Ethernet& ethernet, EtherType& type) {
     if (frame.size() < kEthernetSize) return 0;
-    ethernet = {load_raw<Mac>(frame.data()), load_raw<Mac>(&frame[6])};
+    // Field by field: assembling the whole on the stack would stall the copy that follows.
+    std::memcpy(&ethernet.destination, frame.data(), sizeof(Mac));
+    std::memcpy(&ethernet.source, &frame[6], sizeof(Mac));
+    ethernet.vlan = VlanId();
+    ethernet.priority = 0;
     type = EtherType{load16(&frame[12])};
     if (type != EtherType::vlan) return kEthernetSize;
 

@@ -1,5 +1,6 @@
 #include "worker/lane.hpp"
 
+#include <algorithm>
 #include <bit>
 #include <utility>
 
@@ -21,17 +22,17 @@ Lane::Lane(Nic& nic, Worker& worker)
           if (journey.target) return route(journey.frame, *journey.target);
           journey.past_switch ? enqueue(journey.frame) : arrive(journey.frame);
       }) {
-    refill();
+    engine_.frames().set_lender([this] { lend_more(); });
 }
 
-Lane::~Lane() { free_frames(std::span(buffers_).subspan(spent_)); }
+Lane::~Lane() { free_frames(std::span(buffers_).first(lent_)); }
 
-bool Lane::turn(Time now) {
+bool Lane::turn(Time now, std::optional<unsigned> runner) {
     if (was_busy_) busy_time_ += now - engine_.environment().now;
     engine_.set_time(now);
     if (impairments_.next_release() <= now) impairments_.release_due(now);
     const bool received = receive();
-    was_busy_ = transmit() || received;
+    was_busy_ = transmit(runner) || received;
 
     for (; workers_to_wake_; workers_to_wake_ &= workers_to_wake_ - 1)
         nic_.lanes[std::countr_zero(workers_to_wake_)]->worker_.wake();
@@ -63,15 +64,50 @@ void Lane::send(wire::Bytes frame, uint64_t target) {
     ++counters()[Counter::tx_drop_overload];
 }
 
-bool Lane::transmit() {
-    refill();
+bool Lane::transmit(std::optional<unsigned> runner) {
     // Acknowledgements go regardless, so that a backlog can always drain.
-    engine_.transmit(arrived_.size() + leaving_.size() < kBurst ? kBurst : 0);
+    engine_.draft(arrived_.size() + leaving_.size() < kBurst ? kMostSent : 0);
     transport::FrameBatch& batch = engine_.frames();
     const size_t count = batch.size();
-    for (size_t i = 0; i < count; ++i) {
+    if (!runner || !port_is_internal_ || !ship(cargo_[*runner])) engine_.seal();
+    // Frames leave in the order of their drafting.
+    if (batch.size() > 0 && std::ranges::none_of(cargo_, &Cargo::under_way)) {
+        const size_t spent = batch.size();
+        emit_batch(batch, buffers_);
+        forget_buffers(spent);
+    }
+
+    const size_t backlog = leaving_.size();
+    write_port();
+    return count > 0 || leaving_.size() != backlog;
+}
+
+bool Lane::ship(Cargo& cargo) {
+    const size_t count = engine_.frames().size();
+    cargo.under_way = engine_.ship(cargo.shipment);
+    if (!cargo.under_way) return false;
+    std::copy_n(buffers_.begin(), count, cargo.buffers.begin());
+    forget_buffers(count);
+    engine_.commit();
+    return true;
+}
+
+void Lane::fill(unsigned runner) {
+    if (is_shipping(runner)) cargo_[runner].shipment.fill();
+}
+
+void Lane::land(unsigned runner) {
+    Cargo& cargo = cargo_[runner];
+    if (!std::exchange(cargo.under_way, false)) return;
+    engine_.land(cargo.shipment);
+    emit_batch(cargo.shipment.frames, cargo.buffers);
+    write_port();
+}
+
+void Lane::emit_batch(transport::FrameBatch& batch, const Buffers& buffers) {
+    for (size_t i = 0; i < batch.size(); ++i) {
         const transport::FrameBatch::Frame& drafted = batch.frames()[i];
-        rte_mbuf* frame = buffers_[i];
+        rte_mbuf* frame = buffers[i];
         frame->pkt_len = frame->data_len = drafted.draft.frame.size();
         is_from_outside(frame) = false;
         if (drafted.withdrawn) {
@@ -80,29 +116,28 @@ bool Lane::transmit() {
             emit(frame, drafted.target);
         }
     }
-    if (count > 0) {
-        batch.clear();
-        spent_ = count;
-        refill();
-        if (nic_.capture.is_on()) nic_.capture.flush();
-    }
-
-    const size_t backlog = leaving_.size();
-    write_port();
-    return count > 0 || leaving_.size() != backlog;
+    batch.clear();
+    if (nic_.capture.is_on()) nic_.capture.flush();
 }
 
 // While the pool is empty the engine has nowhere to build, and waits.
-void Lane::refill() {
-    if (spent_ == 0) return;
-    transport::FrameBatch& batch = engine_.frames();
-    if (!nic_.pool.allocate({buffers_.data(), spent_})) {
+void Lane::lend_more() {
+    const size_t count = std::min(kLentAtOnce, buffers_.size() - lent_);
+    if (count == 0) return;
+    if (!nic_.pool.allocate({&buffers_[lent_], count})) {
         ++counters()[Counter::tx_waits_for_buffers];
-        return batch.set_limit(0);
+        return;
     }
-    for (size_t i = 0; i < spent_; ++i) batch.lend(i, bytes_of(buffers_[i]).data());
-    batch.set_limit(buffers_.size());
-    spent_ = 0;
+    for (size_t i = lent_; i < lent_ + count; ++i)
+        engine_.frames().lend(i, bytes_of(buffers_[i]).data());
+    engine_.frames().set_limit(lent_ += count);
+}
+
+void Lane::forget_buffers(size_t spent) {
+    lent_ -= spent;
+    for (size_t i = 0; i < lent_; ++i)
+        engine_.frames().lend(i, bytes_of(buffers_[i] = buffers_[spent + i]).data());
+    engine_.frames().set_limit(lent_);
 }
 
 void Lane::emit(rte_mbuf* frame, uint64_t target) {

@@ -8,6 +8,7 @@
 #include "transport/engine.hpp"
 #include "worker/impairments.hpp"
 #include "worker/nic.hpp"
+#include "worker/relay.hpp"
 
 namespace uroce::worker {
 
@@ -21,7 +22,12 @@ public:
     ~Lane();
 
     // Receives a burst, then sends one. Returns whether there was anything to do.
-    bool turn(Time now);
+    // With a runner, it may leave a large burst for that runner to fill and land. See Relay.
+    bool turn(Time now, std::optional<unsigned> runner);
+    bool is_shipping(unsigned runner) const { return cargo_[runner].under_way; }
+    // The one function that needs no baton.
+    void fill(unsigned runner);
+    void land(unsigned runner);
     void ring(uint32_t qp_index);
     bool has_work();
     Time next_deadline() const {
@@ -33,6 +39,12 @@ public:
 
     transport::Engine& engine() { return engine_; }
     transport::Counters& counters() { return engine_.environment().counters; }
+    // Since the last time.
+    uint64_t take_bytes_moved() {
+        const uint64_t total =
+            counters()[transport::Counter::sent_bytes] + counters()[transport::Counter::rcvd_bytes];
+        return total - std::exchange(bytes_moved_, total);
+    }
     Duration busy_time() const { return busy_time_; }
 
     // For the control plane.
@@ -43,9 +55,17 @@ public:
     void set_members(const wire::Gid& group, GroupMembers members);
 
 private:
-    // Enough to share a system call's cost, and few enough to stay in the cache.
     static constexpr size_t kBurst = 64;
-    static constexpr size_t kMostReceived = 4 * kBurst;
+    static constexpr size_t kMostSent = 192;
+    static constexpr size_t kMostReceived = transport::FrameBatch::kCapacity;
+    static constexpr size_t kLentAtOnce = 8;
+
+    using Buffers = std::array<rte_mbuf*, transport::FrameBatch::kCapacity>;
+    struct Cargo {
+        transport::Shipment shipment;
+        Buffers buffers{};
+        bool under_way = false;
+    };
 
     enum class Outcome : uint8_t { finished, given_away, blocked };
 
@@ -67,8 +87,11 @@ private:
     [[gnu::cold]] Outcome drop(transport::Counter reason, rte_mbuf* frame);
 
     // Sending, in lane.cpp.
-    bool transmit();
-    void refill();
+    bool transmit(std::optional<unsigned> runner);
+    bool ship(Cargo& cargo);
+    void emit_batch(transport::FrameBatch& batch, const Buffers& buffers);
+    void lend_more();
+    void forget_buffers(size_t spent);
     void emit(rte_mbuf* frame, uint64_t target);
     void route(rte_mbuf* frame, uint64_t target);
     void write_port();
@@ -82,9 +105,11 @@ private:
     std::shared_ptr<const addressing::ReceiveFilter> filter_;
     std::map<wire::Gid, GroupMembers> groups_;
 
-    // Lent to the engine. The first `spent_` have been sent, and need replacing.
-    std::array<rte_mbuf*, transport::FrameBatch::kCapacity> buffers_{};
-    size_t spent_ = buffers_.size();
+    // The first `lent_` are with the engine.
+    Buffers buffers_{};
+    size_t lent_ = 0;
+    std::array<Cargo, Relay::kRunners> cargo_;
+    wire::Packet packet_;  // kept, since clearing one for each frame is slow
     FrameQueue arrived_;
     FrameQueue leaving_;
     // From other workers: frames for our QPs, and frames for the port if they have no queue.
@@ -96,6 +121,7 @@ private:
     Impairments impairments_;
     RateLimit explanations_;
     Duration busy_time_{};
+    uint64_t bytes_moved_ = 0;
     bool was_busy_ = false;
 };
 

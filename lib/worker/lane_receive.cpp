@@ -60,7 +60,7 @@ bool Lane::receive() {
 }
 
 void Lane::read_port() {
-    std::array<rte_mbuf*, kBurst> frames;
+    std::array<rte_mbuf*, kMostReceived> frames;
     for (rte_mbuf* frame : std::span(frames).first(nic_.port.receive(*queue_, frames))) {
         if (!port_is_internal_) is_from_outside(frame) = true;
         if (!nic_.plugged_in.load(std::memory_order_relaxed)) {
@@ -85,7 +85,7 @@ void Lane::enqueue(rte_mbuf* frame) {
 }
 
 Lane::Outcome Lane::dispatch(rte_mbuf* frame, bool handed_over) {
-    wire::Packet packet;
+    wire::Packet& packet = packet_;
     const wire::Parsed parsed = wire::parse(bytes_of(frame), packet);
     if (parsed == wire::Parsed::other_protocol) return dispatch_other(frame);
     if (parsed == wire::Parsed::malformed) return drop(Counter::rx_drop_malformed, frame);

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <rte_cycles.h>
+#include <rte_lcore.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
@@ -20,6 +21,9 @@ using namespace std::chrono_literals;
 
 // Waking costs about ten microseconds, so a gap shorter than this is worth waiting out.
 constexpr Duration kYieldingTime = 300us;
+constexpr Duration kCrowdedTime = 10us;
+constexpr Duration kGapInStream = 30us;
+constexpr size_t kFullBurst = 32 << 10;
 // For ports with no descriptor to sleep on.
 constexpr Duration kLongestBackOff = 1ms;
 
@@ -55,6 +59,7 @@ void Worker::add_doorbell(abi::Doorbell& doorbell, Lane& lane, int wake_descript
     watch(wake_descriptor);
     bells_.push_back({&doorbell, &lane});
     doorbell.worker_asleep = 1;
+    doorbell.worker_cpus = hinted_cpus_;
 }
 
 void Worker::remove_doorbell(abi::Doorbell& doorbell, int wake_descriptor) {
@@ -62,21 +67,84 @@ void Worker::remove_doorbell(abi::Doorbell& doorbell, int wake_descriptor) {
     std::erase_if(bells_, [&](const Bell& bell) { return bell.doorbell == &doorbell; });
 }
 
-void Worker::run() {
+void Worker::run(bool cores_to_spare) {
     ::prctl(PR_SET_TIMERSLACK, 1000);
-    const std::scoped_lock lock(awake_);
-    while (!stopping_.load(std::memory_order_relaxed)) {
-        const Time now = Clock::now();
-        if (turn(now)) {
-            last_work_ = now;
-        } else if (never_yields_) {
-            continue;
-        } else if (now - last_work_ < kYieldingTime) {
-            std::this_thread::yield();
-        } else {
-            sleep(now - last_work_);
+    become_awake();
+    has_two_runners_ = cores_to_spare;
+    std::jthread second;
+    if (has_two_runners_)
+        second = std::jthread([this] {
+            // As an lcore, it gets a cache of mbufs.
+            rte_thread_register();
+            run_as(1);
+            rte_thread_unregister();
+        });
+    run_as(0);
+}
+
+void Worker::run_as(unsigned runner) {
+    Yielder yielder;
+    for (bool may_reclaim = false; relay_.await(runner, may_reclaim);) {
+        for (Lane* lane : lanes_) lane->land(runner);
+        lead(runner, yielder);
+        const bool shipping = is_shipping(runner);
+        may_reclaim = !is_shipping(Relay::other(runner));
+        if (!shipping && may_reclaim) {
+            awake_.clear(std::memory_order_release);
+            return relay_.end();
         }
+        relay_.pass_to(Relay::other(runner));
+        for (Lane* lane : lanes_) lane->fill(runner);
     }
+}
+
+// Takes turns until a shipment calls for the other runner, or the worker stops.
+void Worker::lead(unsigned runner, Yielder& yielder) {
+    for (;;) {
+        const Time now = Clock::now();
+        const bool stopping = stopping_.load(std::memory_order_relaxed);
+        const bool called = request_.load(std::memory_order_acquire);
+        if (called && !is_shipping(Relay::other(runner))) {
+            serve_call();
+            // The control plane may be waiting for this very core.
+            if (!never_yields_) std::this_thread::yield();
+        }
+        cpus_[runner] = this_cpu();
+        if (!stream_.is_on()) cpus_[Relay::other(runner)] = 0;
+        publish_hints(cpus_[0] | cpus_[1], stream_.is_on());
+        const bool may_ship = has_two_runners_ && stream_.is_on() && !called && !stopping;
+        const bool worked = turn(now, may_ship ? std::optional(runner) : std::nullopt);
+        if (stopping || is_shipping(0) || is_shipping(1)) return;
+        if (!worked && !never_yields_) rest(now, yielder);
+    }
+}
+
+bool Worker::is_shipping(unsigned runner) const {
+    return has_two_runners_ &&
+           std::ranges::any_of(lanes_, [&](const Lane* lane) { return lane->is_shipping(runner); });
+}
+
+void Worker::rest(Time now, Yielder& yielder) {
+    const Duration idle = now - last_work_;
+    if (idle > kGapInStream) stream_.note_break(now);
+    if (yielder.is_crowded(now) ? idle > kCrowdedTime : idle > kYieldingTime) return sleep(idle);
+    if (yielder.is_crowded(now)) return;
+
+    yielder.offer_core(now);
+}
+
+void Worker::publish_hints(CpuBits cpus, bool streaming) {
+    if (cpus == hinted_cpus_ && streaming == hinted_streaming_) return;
+    hinted_cpus_ = cpus;
+    hinted_streaming_ = streaming;
+    for (const Bell& bell : bells_) {
+        bell.doorbell->worker_cpus.store(cpus, std::memory_order_relaxed);
+        bell.doorbell->worker_streaming.store(streaming, std::memory_order_relaxed);
+    }
+}
+
+void Worker::become_awake() {
+    while (awake_.test_and_set(std::memory_order_acquire)) std::this_thread::yield();
 }
 
 void Worker::stop() {
@@ -88,17 +156,19 @@ void Worker::wake() {
     if (asleep_.exchange(false)) ::eventfd_write(wake_event_.get(), 1);
 }
 
-bool Worker::turn(Time now) {
-    if (request_.load(std::memory_order_acquire)) {
-        serve_call();
-        // The control plane may be waiting for this very core.
-        if (!never_yields_) std::this_thread::yield();
-    }
+bool Worker::turn(Time now, std::optional<unsigned> runner) {
     for (const auto [doorbell, lane] : bells_)
         doorbell->collect([lane = lane](uint32_t qp_index) { lane->ring(qp_index); });
     bool worked = false;
-    for (Lane* lane : lanes_) worked |= lane->turn(now);
-    return worked;
+    size_t bytes = 0;
+    for (Lane* lane : lanes_) {
+        worked |= lane->turn(now, runner);
+        bytes += lane->take_bytes_moved();
+    }
+    if (!worked) return false;
+    bytes >= kFullBurst ? stream_.note_full_burst(now) : stream_.note_small_burst(now);
+    last_work_ = Clock::now();
+    return true;
 }
 
 void Worker::serve_call() {
@@ -114,10 +184,10 @@ void Worker::call(const std::function<void()>& function) {
     request_.store(&function);
     for (unsigned tries = 0; request_.load(std::memory_order_acquire); ++tries) {
         // A sleeping worker need not wake for this.
-        if (const std::unique_lock lock(awake_, std::try_to_lock); lock) {
-            if (!request_.load()) break;
-            serve_call();
+        if (!awake_.test_and_set(std::memory_order_acquire)) {
+            if (request_.load()) serve_call();
             if (has_work() || next_deadline() < sleeps_until_) wake();
+            awake_.clear(std::memory_order_release);
         } else if (tries < 1000) {
             std::this_thread::yield();
         } else {
@@ -144,11 +214,9 @@ void Worker::sleep(Duration idle) {
 
     // Whatever came before the others could know that we sleep shows up in this turn.
     const Time now = Clock::now();
-    if (turn(now) || stopping_) {
-        set_asleep(false);
-        last_work_ = now;
-        return;
-    }
+    if (turn(now) || stopping_) return set_asleep(false);
+    stream_.note_break(now);
+    publish_hints(0, false);
     for (Lane* lane : lanes_) lane->engine().stop_watching();
     sleeps_until_ = next_deadline();
     // Work that waits for a full queue or an empty pool is polled, as such a port is.
@@ -158,9 +226,9 @@ void Worker::sleep(Duration idle) {
     const timespec timeout{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
     pollfd events{events_.get(), POLLIN};
 
-    awake_.unlock();
+    awake_.clear(std::memory_order_release);
     ::ppoll(&events, 1, &timeout, nullptr);
-    awake_.lock();
+    become_awake();
     set_asleep(false);
 }
 

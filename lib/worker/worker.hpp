@@ -1,15 +1,18 @@
 // One lcore's loop. It polls while there is work, then yields, then sleeps.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <exception>
 #include <functional>
-#include <mutex>
+#include <optional>
 #include <vector>
 
 #include "abi/rings.hpp"
 #include "base/fd.hpp"
 #include "base/time.hpp"
+#include "worker/relay.hpp"
+#include "worker/stream.hpp"
 
 namespace uroce::worker {
 
@@ -23,7 +26,8 @@ public:
 
     // Before run.
     void add_lane(Lane& lane);
-    void run();
+    // With `cores_to_spare`, a second thread helps with bulk traffic. See Relay.
+    void run(bool cores_to_spare);
     void stop();
     // For any thread that has put something in one of this worker's rings.
     void wake();
@@ -44,7 +48,13 @@ private:
         Lane* lane;
     };
 
-    bool turn(Time now);
+    void run_as(unsigned runner);
+    void lead(unsigned runner, Yielder& yielder);
+    bool is_shipping(unsigned runner) const;
+    bool turn(Time now, std::optional<unsigned> runner = std::nullopt);
+    void publish_hints(CpuBits cpus, bool streaming);
+    void rest(Time now, Yielder& yielder);
+    void become_awake();
     void serve_call();
     bool has_work() const;
     Time next_deadline() const;
@@ -59,8 +69,15 @@ private:
     Fd events_;
     Fd wake_event_;
 
-    // Held by the worker while it is awake. Whoever holds it may act as the worker.
-    std::mutex awake_;
+    bool has_two_runners_ = false;
+    Relay relay_;
+
+    // Set by the worker while it is awake. Whoever sets it may act as the worker.
+    std::atomic_flag awake_;
+    Stream stream_;
+    std::array<CpuBits, Relay::kRunners> cpus_{};
+    CpuBits hinted_cpus_ = 0;
+    bool hinted_streaming_ = false;
     Time last_work_;
     Time sleeps_until_ = kNever;
     alignas(abi::kCacheLine) std::atomic<const std::function<void()>*> request_ = nullptr;
