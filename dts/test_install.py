@@ -52,6 +52,9 @@ def test_the_debian_package(host, lab, tree):
     assert not {"shlibs", "triggers"} & set(os.listdir(root / "DEBIAN"))
     assert (root / "DEBIAN/conffiles").read_text() == "/etc/uroce.toml\n"
     assert "systemd-sysusers" in (root / "DEBIAN/postinst").read_text()
+    documents = root / "usr/share/doc/uroce"
+    for link in re.findall(r"\]\(([^)#]*)", (documents / "README.md").read_text()):
+        assert (documents / link).exists()
     # A package's links are relative, and this one leads out of it.
     for library in (root / "usr/lib/uroce").iterdir():
         if not library.exists():
@@ -59,6 +62,15 @@ def test_the_debian_package(host, lab, tree):
             library.unlink()
             library.symlink_to("/" / target)
     check_without_the_checkout(host, tree, root / "usr")
+
+
+def test_both_lists_of_build_packages_agree():
+    def names(file, pattern):
+        text = re.search(pattern, (CHECKOUT / file).read_text(), re.S)[1]
+        return set(text.replace(",", " ").split())
+
+    assert names("debian/control", r"debhelper-compat \(.*?\)(.*?)\n\S") \
+        == names("devtools/install-packages", r'\[build\]="(.*?)"') - {"g++", "ninja-build"}
 
 
 def test_a_clone_has_all_that_the_build_needs(tmp_path):

@@ -16,7 +16,7 @@ install_symlink('dpdk-uroce', pointing_to: 'uroce', install_dir: 'share/bash-com
 install_data('uroce.service', install_dir: 'lib/systemd/system')
 install_data('sysusers.conf', rename: 'uroce.conf', install_dir: 'lib/sysusers.d')
 
-install_data('../README.md', '../CHANGELOG.md', install_dir: 'share/doc/uroce')
+install_data('../README.md', '../CHANGELOG.md', '../LICENSE', install_dir: 'share/doc/uroce')
 foreach folder : ['docs', 'config', 'examples']
     install_subdir('..' / folder, install_dir: 'share/doc/uroce')
 endforeach
