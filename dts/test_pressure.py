@@ -66,10 +66,10 @@ def test_a_daemon_without_memory_refuses_and_recovers(scene, tree):
 
 def test_a_daemon_without_mbufs_waits(make_scene):
     """Fault rules on the other devices hold on to more frames than the pool has."""
-    others = [f"uroce{index}" for index in range(1, 16)]
+    others = [f"uroce{index}" for index in range(1, 12)]
     scene = make_scene("[[device]]\n" * (1 + len(others)))
     for device in others:
-        scene.daemon.control(f"fault add delay,time=300ms,device={device}")
+        scene.daemon.control(f"fault add delay,opcode=write,time=300ms,device={device}")
     culprits = [scene.culprit("flood", 3, options=["--device", device]) for device in others]
     wait_until(lambda: any(device["counters"]["tx_waits_for_buffers"]
                            for device in scene.daemon.status()["devices"]), "an empty pool")
