@@ -1,5 +1,6 @@
 """Our libibverbs inside programs: its symbols, ways to load it, forks, threads and sanitizers."""
 
+import itertools
 import os
 import re
 import shutil
@@ -79,8 +80,11 @@ def test_a_shim_neither_needs_nor_exports_a_cpp_library(tree, name):
     assert not [name for name in exports(shim) if name.startswith(("_Z", "__cxa", "__gxx"))]
 
 
-@pytest.mark.parametrize("case", ["fork", "exec", "threads", "shared-qp", "fork-among-threads"])
-@pytest.mark.parametrize("program", ["verbs-processes", "verbs-processes-asan"])
+# GCC's ASan doesn't hold its allocator's locks across a fork, so it is spared the one among threads.
+@pytest.mark.parametrize("program, case", [
+    *itertools.product(["verbs-processes", "verbs-processes-asan"],
+                       ["fork", "exec", "threads", "shared-qp"]),
+    ("verbs-processes", "fork-among-threads")])
 def test_processes_and_threads(nic, tree, program, case):
     assert nic.run([tree.program(program), case]).output == ""
     wait_until(lambda: not any(nic.device()["objects"].values()), "the objects to go")
