@@ -48,9 +48,11 @@ void capture(const Target& target, const std::string& file, std::optional<double
     const Time end = seconds ? Clock::now() + ceil<Duration>(duration<double>(*seconds)) : kNever;
     std::vector<char> buffer(1 << 20);
     for (bool more = true; more;) {
-        pollfd ready[] = {{stream.at(0).get(), POLLIN}, {signals.descriptor(), POLLIN}};
+        pollfd ready[] = {
+            {stream.at(0).get(), POLLIN}, {signals.descriptor(), POLLIN}, {output.get()}};
         const Duration left = std::clamp<Duration>(end - Clock::now(), 0s, 1h);
         if (daemon) ::poll(ready, std::size(ready), ceil<milliseconds>(left).count());
+        if (ready[2].revents) return;  // the reader has gone
         // Closing ends the capture. What it holds still comes, so the file ends on a whole frame.
         if (ready[1].revents || left == 0s) {
             daemon = Fd();

@@ -46,9 +46,17 @@ struct AddressOptions {
     std::string gateway;
 };
 
+struct TopOptions {
+    double seconds = 1;
+    std::optional<uint64_t> count;
+};
+
+void check_device(const Fd& daemon, const std::string& name);
+
 // Becomes the program, or else returns the exit status.
 int run(const Target& target, const RunOptions& options, const std::vector<std::string>& command);
 void print_status(const Target& target, bool as_json);
+void top(const Target& target, const TopOptions& options);
 void change_address(const Target& target, const AddressOptions& options, bool add);
 void set_link(const Target& target, bool up);
 void add_faults(const Target& target, const std::vector<std::string>& rules,

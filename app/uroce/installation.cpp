@@ -19,6 +19,8 @@ fs::path installed(const fs::path& path) {
 
 fs::path daemon_program() { return installed(bin_folder() / "dpdk-uroce"); }
 
+fs::path peer_program() { return installed(library_folder() / "uroce-peer"); }
+
 fs::path library_folder() {
     fs::path folder = bin_folder().parent_path() / "lib/uroce";
     installed(folder / kVerbsLibrary);

@@ -10,6 +10,7 @@ inline constexpr const char* kStockAlias = "libibverbs-stock.so.1";
 inline constexpr const char* kPreloadLibrary = "liburoce-preload.so";
 
 std::filesystem::path daemon_program();
+std::filesystem::path peer_program();
 std::filesystem::path library_folder();
 
 }  // namespace uroce::cli

@@ -7,6 +7,8 @@
 #include "abi/exit_status.hpp"
 #include "base/error.hpp"
 #include "commands.hpp"
+#include "installation.hpp"
+#include "peer.hpp"
 
 namespace uroce::cli {
 namespace {
@@ -48,10 +50,12 @@ public:
         app_.set_version_flag("--version", "uroce " UROCE_VERSION);
         define_run();
         define_status();
+        define_top();
         define_capture();
         define_address();
         define_link();
         define_fault();
+        define_peer();
         define_doctor();
         set_example(&app_, "run -- ibv_devinfo", std::string(kExitStatuses) + kEnvironment);
     }
@@ -89,6 +93,8 @@ private:
         return command->add_option(name, value, help)->type_name(kind)->check(given);
     }
 
+    static CLI::Validator positive() { return CLI::Range(int64_t{1}, INT64_MAX).description(""); }
+
     static CLI::App* add_group(CLI::App* parent, const char* name, const char* help,
                                const char* example) {
         CLI::App* group = parent->add_subcommand(name, help)->require_subcommand(1);
@@ -112,15 +118,8 @@ private:
         return command;
     }
 
-    void define_run() {
-        const char* example = "run --explain -- ib_write_bw 127.0.0.1";
-        CLI::App* command =
-            add_command(&app_, "run", "Run a program that sees uroce's devices", example);
-        set_example(command, example, kRunExitStatuses);
-        command->formatter(std::make_shared<RunFormatter>());
+    void add_daemon_options(CLI::App* command) {
         DaemonOptions& daemon = run_.daemon;
-        add_value(command, "--device", "NAME", target_.device,
-                  "Show the program this device alone");
         add_value(command, "--config", "FILE", daemon.config,
                   "Start a private daemon with the devices of this TOML file");
         add_value(command, "--interface", "IFACE", daemon.interface,
@@ -131,6 +130,17 @@ private:
                   "Start a private daemon with this fault rule, such as drop,rate=0.01")
             ->allow_extra_args(false);
         add_value(command, "--seed", "N", daemon.seed, "The seed of the fault rules (default: 0)");
+    }
+
+    void define_run() {
+        const char* example = "run --explain -- ib_write_bw 127.0.0.1";
+        CLI::App* command =
+            add_command(&app_, "run", "Run a program that sees uroce's devices", example);
+        set_example(command, example, kRunExitStatuses);
+        command->formatter(std::make_shared<RunFormatter>());
+        add_value(command, "--device", "NAME", target_.device,
+                  "Show the program this device alone");
+        add_daemon_options(command);
         command->add_flag("--explain", run_.explain, "Print why each failure happens");
         command->add_flag("--strict", run_.strict,
                           "Exit with 3 if the program misused a verb or left objects behind");
@@ -153,6 +163,17 @@ private:
             "status --json");
         command->add_flag("--json", json_, "Print JSON");
         command->callback([this] { print_status(target_, json_); });
+    }
+
+    void define_top() {
+        CLI::App* command =
+            add_command(&app_, "top", "Show live rates, and the busiest QPs", "top --interval 0.5");
+        add_value(command, "--device", "NAME", target_.device, "Only this device");
+        add_value(command, "--interval", "SECONDS", top_.seconds, "Between updates (default: 1)")
+            ->check(CLI::Range(0.01, 3600.0));
+        add_value(command, "--count", "N", top_.count, "Stop after this many updates")
+            ->check(positive());
+        command->callback([this] { top(target_, top_); });
     }
 
     void define_capture() {
@@ -211,6 +232,43 @@ private:
         });
     }
 
+    void define_peer() {
+        constexpr uint32_t kMost24 = 0xffffff;
+        CLI::App* command = add_device_command(
+            &app_, "peer", "Be the other end for a device that has no connection manager",
+            "peer --interface eth1 --remote 192.0.2.9 --qpn 17 --psn 0");
+        const auto add = [&](const char* name, const char* kind, auto& value, const char* help) {
+            return add_value(command, name, kind, value, help);
+        };
+        add("--remote", "IP", peer_.remote, "The other end's address")->required();
+        add("--qpn", "N", peer_.qpn, "Its QP number")->required()->check(CLI::Range(kMost24));
+        add("--psn", "N", peer_.psn, "Its first PSN (default: 0)")->check(CLI::Range(kMost24));
+        add("--own-psn", "N", peer_.own_psn, "Our first PSN (default: 0)")
+            ->check(CLI::Range(kMost24));
+        add("--type", "TYPE", peer_.type, "The kind of QP (default: rc)")
+            ->transform(CLI::IsMember({"rc", "uc"}, CLI::ignore_case));
+        add("--gid", "INDEX", peer_.gid, "Our GID (default: the nearest to the other end)")
+            ->check(CLI::Range(255));
+        add("--mtu", "BYTES", peer_.mtu, "The path MTU (default: the active one)")
+            ->check(CLI::IsMember({256, 512, 1024, 2048, 4096}));
+        add("--buffer", "SIZE", peer_.buffer, "The size of our buffer (default: 1 MiB)");
+        add("--save", "FILE", peer_.save, "Write the buffer there in the end");
+        add("--send", "OPERATION", peer_.operation, "Send these (default: only receive)")
+            ->transform(CLI::IsMember({"send", "write", "read"}, CLI::ignore_case));
+        add("--size", "SIZE", peer_.size, "The size of each (default: 64 KiB)");
+        add("--rate", "RATE", peer_.rate, "Send no faster, such as \"100 Mb/s\"");
+        add("--remote-buffer", "ADDRESS", peer_.remote_buffer, "Where to WRITE or READ");
+        add("--rkey", "KEY", peer_.rkey, "The key for that");
+        add("--count", "N", peer_.count, "Stop after this many completions")->check(positive());
+        add("--duration", "SECONDS", peer_.seconds, "Stop after this long")
+            ->check(CLI::Range(0.0, 1e9));
+        add_daemon_options(command);
+        command->callback([this] {
+            status_ = run(target_, {.daemon = run_.daemon, .explain = true},
+                          {peer_program(), nlohmann::json(peer_).dump()});
+        });
+    }
+
     void define_doctor() {
         CLI::App* command =
             add_command(&app_, "doctor", "Find what would keep a program from running, and the fix",
@@ -231,6 +289,8 @@ private:
     std::vector<std::string> tail_;  // from "--" on
     Target target_;
     RunOptions run_;
+    TopOptions top_;
+    PeerOptions peer_;
     AddressOptions address_;
     std::string file_;
     std::optional<double> seconds_;

@@ -45,6 +45,16 @@ Fd Target::connect() const {
     }
 }
 
+void check_device(const Fd& daemon, const std::string& name) {
+    const auto list = abi::call(daemon.get(), abi::ListDevices{});
+    std::string names;
+    for (const auto& device : std::span(list.devices, list.count)) {
+        if (name == device.name) return;
+        names += fmt::format("{}{}", names.empty() ? "" : ", ", device.name);
+    }
+    fail(ENODEV, "there is no device {}; the daemon has {}", quote(name), names);
+}
+
 void change_address(const Target& target, const AddressOptions& options, bool add) {
     const addressing::Address address = add || options.ip.find('/') != std::string::npos
                                             ? config::parse_address(options.ip)

@@ -5,6 +5,7 @@ configure_file(output: 'dpdk_paths.hpp', configuration: {
 
 launcher = executable('uroce',
     'capture.cpp',
+    'display.cpp',
     'doctor.cpp',
     'doctor_machine.cpp',
     'environment.cpp',
@@ -17,9 +18,16 @@ launcher = executable('uroce',
     'run.cpp',
     'status.cpp',
     'supervise.cpp',
+    'top.cpp',
     dependencies: [abi, config, cli11, json],
     install: true,
     install_dir: 'bin',
+)
+
+executable('uroce-peer', 'peer.cpp', 'display.cpp', 'environment.cpp', 'manage.cpp', 'status.cpp',
+    dependencies: [abi, config, ibverbs, json],
+    install: true,
+    install_dir: 'lib/uroce',
 )
 
 install_symlink('liburoce-verbs.so', pointing_to: 'libibverbs.so.1', install_dir: 'lib/uroce')

@@ -78,16 +78,6 @@ Daemon hold_daemon(const Target& target, const DaemonOptions& options) {
                 target.connect());
 }
 
-void check_device(const Daemon& daemon, const std::string& name) {
-    const auto list = abi::call(daemon.connection.get(), abi::ListDevices{});
-    std::string names;
-    for (const auto& device : std::span(list.devices, list.count)) {
-        if (name == device.name) return;
-        names += fmt::format("{}{}", names.empty() ? "" : ", ", device.name);
-    }
-    fail(ENODEV, "there is no device {}; the daemon has {}", quote(name), names);
-}
-
 // The program keeps the daemon alive through a descriptor that is clear of those it will use.
 void bequeath(const Fd& connection) {
     rlimit limit{};
@@ -108,7 +98,7 @@ int run(const Target& target, const RunOptions& options, const std::vector<std::
     remove_shims();
     const Daemon daemon = hold_daemon(target, options.daemon);
     const std::string device = Target{daemon.socket, target.device}.device_name();
-    if (!device.empty()) check_device(daemon, device);
+    if (!device.empty()) check_device(daemon.connection, device);
 
     const auto program = find_program(command[0]);
     if (program) warn_if_blind(*program);

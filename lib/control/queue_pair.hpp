@@ -28,6 +28,8 @@ public:
     void add_listener(const Listener& listener);
     void remove_listener(const EventSource& events);
     const Owner& owner() const { return listeners_.front().owner; }
+    // Null until the QP is connected.
+    const fault::Connection* connection() const { return connection_.qpn ? &connection_ : nullptr; }
 
     // May throw Unresolved.
     void modify(const ibv_qp_attr& attributes, uint32_t mask);

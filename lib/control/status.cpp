@@ -1,6 +1,7 @@
 #include "control/status.hpp"
 
 #include <algorithm>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "control/queue_pair.hpp"
@@ -35,6 +36,13 @@ Json objects_of(const Device& device) {
     return objects;
 }
 
+// Null for a process that has ended, or that the daemon cannot see.
+Json process_name(pid_t pid) {
+    std::string name;
+    return std::getline(std::ifstream(fmt::format("/proc/{}/comm", pid)), name) ? Json(name)
+                                                                                : Json();
+}
+
 // Those that have carried the most.
 Json qps_of(Device& device, const Viewer& viewer) {
     std::vector<std::pair<const QueuePair*, transport::QpCounters>> qps;
@@ -50,11 +58,19 @@ Json qps_of(Device& device, const Viewer& viewer) {
     });
 
     Json list = Json::array();
-    for (const auto& [pair, counters] : std::span(qps).first(std::min(qps.size(), kMostQpsListed)))
+    std::map<pid_t, Json> names;
+    for (const auto& [pair, counters] :
+         std::span(qps).first(std::min(qps.size(), kMostQpsListed))) {
+        const pid_t pid = pair->owner().pid;
+        if (!names.contains(pid)) names[pid] = process_name(pid);
+        const fault::Connection* connection = pair->connection();
         list.push_back({{"qpn", pair->qp.number},
                         {"type", name_of(pair->qp.type())},
                         {"state", transport::name_of(pair->qp.state())},
-                        {"pid", pair->owner().pid},
+                        {"peer", connection ? Json(connection->peer.to_string()) : Json()},
+                        {"peer_qpn", connection ? Json(connection->peer_qpn) : Json()},
+                        {"pid", pid},
+                        {"process", names[pid]},
                         {"worker", pair->qp.worker},
                         {"sent_pkts", counters.sent_pkts},
                         {"sent_bytes", counters.sent_bytes},
@@ -62,6 +78,7 @@ Json qps_of(Device& device, const Viewer& viewer) {
                         {"rcvd_bytes", counters.rcvd_bytes},
                         {"retransmitted_pkts", counters.retransmitted_pkts},
                         {"dropped_pkts", counters.dropped_pkts}});
+    }
     return list;
 }
 

@@ -90,23 +90,34 @@ void Capture::stop(Id id) {
 void Capture::record(unsigned device, Direction direction, wire::Bytes frame,
                      std::string_view comment) {
     const std::scoped_lock lock(lock_);
+    for (Reader& reader : readers_)
+        if (reader.only.value_or(device) == device)
+            append(reader, device, direction, frame, comment);
+}
+
+void Capture::record_from_switch(unsigned device, wire::Bytes frame) {
+    const std::scoped_lock lock(lock_);
+    for (Reader& reader : readers_)
+        if (reader.only == device) append(reader, device, Direction::inbound, frame, "");
+}
+
+void Capture::append(Reader& reader, unsigned device, Direction direction, wire::Bytes frame,
+                     std::string_view comment) {
+    if (reader.stopped) return;
+    if (reader.buffer.size() - reader.written > kMostBuffered) {
+        ++reader.lost_since_last;
+        ++lost_;
+        return;
+    }
     const uint64_t now = std::chrono::system_clock::now().time_since_epoch().count();
     const auto size = static_cast<uint32_t>(frame.size());
-    for (Reader& reader : readers_) {
-        if (reader.stopped || reader.only.value_or(device) != device) continue;
-        if (reader.buffer.size() - reader.written > kMostBuffered) {
-            ++reader.lost_since_last;
-            ++lost_;
-            continue;
-        }
-        Block block(reader.buffer, BlockType::packet);
-        block.put(std::array<uint32_t, 5>{device, uint32_t(now >> 32), uint32_t(now), size, size})
-            .padded({reinterpret_cast<const char*>(frame.data()), frame.size()})
-            .option(Option::packet_flags, Block::raw(static_cast<uint32_t>(direction)));
-        if (!comment.empty()) block.option(Option::comment, comment);
-        if (const uint64_t lost = std::exchange(reader.lost_since_last, 0))
-            block.option(Option::packet_drop_count, Block::raw(lost));
-    }
+    Block block(reader.buffer, BlockType::packet);
+    block.put(std::array<uint32_t, 5>{device, uint32_t(now >> 32), uint32_t(now), size, size})
+        .padded({reinterpret_cast<const char*>(frame.data()), frame.size()})
+        .option(Option::packet_flags, Block::raw(static_cast<uint32_t>(direction)));
+    if (!comment.empty()) block.option(Option::comment, comment);
+    if (const uint64_t lost = std::exchange(reader.lost_since_last, 0))
+        block.option(Option::packet_drop_count, Block::raw(lost));
 }
 
 bool Capture::flush() {

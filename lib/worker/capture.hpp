@@ -25,6 +25,8 @@ public:
 
     bool is_on() const { return on_.load(std::memory_order_relaxed); }
     void record(unsigned device, Direction direction, wire::Bytes frame, std::string_view comment);
+    // For the readers of this device alone, who did not see the frame leave another.
+    void record_from_switch(unsigned device, wire::Bytes frame);
     // Writes what the readers will take. Returns whether any of them remains.
     bool flush();
     uint64_t lost() const { return lost_; }
@@ -44,6 +46,9 @@ private:
 
         bool write_out();
     };
+
+    void append(Reader& reader, unsigned device, Direction direction, wire::Bytes frame,
+                std::string_view comment);
 
     std::mutex lock_;
     std::list<Reader> readers_;

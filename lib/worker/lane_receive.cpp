@@ -62,7 +62,11 @@ bool Lane::receive() {
 void Lane::read_port() {
     std::array<rte_mbuf*, kMostReceived> frames;
     for (rte_mbuf* frame : std::span(frames).first(nic_.port.receive(*queue_, frames))) {
-        if (!port_is_internal_) is_from_outside(frame) = true;
+        if (!port_is_internal_) {
+            is_from_outside(frame) = true;
+        } else if (nic_.capture.is_on()) {
+            nic_.capture.record_from_switch(nic_.index, bytes_of(frame));
+        }
         if (!nic_.plugged_in.load(std::memory_order_relaxed)) {
             discard(Counter::rx_drop_link_down, frame);
         } else if (nic_.faults.watches_frames()) {
