@@ -12,6 +12,8 @@ from framework.lab import require
 
 # RC: SEND, WRITE, READ and its responses, ACK, and the atomics. UC: SEND and WRITE. UD: SEND.
 ALL_OPCODES = {*range(0x00, 0x15), *range(0x20, 0x2c), 0x64, 0x65}
+# A device announces its addresses and groups as it starts.
+NOT_HELLO = "not (arp or icmpv6 or igmp)"
 # 4853 is the port of the exchange, in hexadecimal.
 _PAIR = """{command} &
 until grep -q ':4853 [0:]* 0A' /proc/net/tcp6 /proc/net/tcp; do sleep 0.02; done
@@ -40,7 +42,7 @@ def captures(module_lab):
 @pytest.mark.parametrize("network", ["ip", "ipv6"])
 def test_tshark_decodes_every_frame(captures, network):
     require("tshark")
-    frames = tshark(captures[network], "frame.protocols", "infiniband.bth.opcode")
+    frames = tshark(captures[network], "frame.protocols", "infiniband.bth.opcode", where=NOT_HELLO)
     assert all(frame["frame.protocols"].startswith(f"eth:ethertype:{network}:udp:infiniband")
                for frame in frames)
     assert {int(frame["infiniband.bth.opcode"]) for frame in frames} == ALL_OPCODES
@@ -48,7 +50,7 @@ def test_tshark_decodes_every_frame(captures, network):
 
 def test_every_icrc_is_scapys(captures):
     """Scapy computes it for IPv4 only."""
-    frames = [data for data, _ in RawPcapNgReader(str(captures["ip"]))]
+    frames = [data for data, _ in RawPcapNgReader(str(captures["ip"])) if BTH in Ether(data)]
     assert len(frames) > 200
     for data in frames:
         frame = Ether(data)
@@ -62,7 +64,7 @@ def test_a_write_is_on_the_wire_once_with_its_length(host, tree):
     capture = record(host, f"{tree.program('verbs-check')} -g 1 -o write -s 10000 -q 1 -t 1 -n 1 "
                            "--one-way")
     frames = tshark(capture, "infiniband.bth.opcode", "infiniband.reth.dmalen", "frame.len",
-                    "_ws.malformed")
+                    "_ws.malformed", where=NOT_HELLO)
     assert [list(frame.values()) for frame in frames] == [
         ["6", "10000", str(58 + 16 + 4096), ""], ["7", "", str(58 + 4096), ""],
         ["8", "", str(58 + 1808), ""], ["17", "", str(58 + 4), ""]]

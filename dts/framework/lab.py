@@ -83,7 +83,8 @@ class Lab:
               pass_fds: Sequence[int] = ()) -> LocalProcess:
         # The variables are set last, so that one such as LD_PRELOAD spares the launchers.
         variables = [f"{name}={value}" for name, value in (env or {}).items()]
-        launcher = launcher + ["env", f"--chdir={self.directory}", *variables]
+        # A shell that runs the tests in the background makes them ignore SIGINT.
+        launcher = launcher + ["env", "--default-signal", f"--chdir={self.directory}", *variables]
         process = LocalProcess(argv, self.logs / self.unique("log"), launcher, self.environment,
                                pass_fds)
         self.processes.append(process)

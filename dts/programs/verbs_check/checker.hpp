@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <future>
+#include <mutex>
 #include <unordered_map>
 
 #include "queues.hpp"
@@ -136,6 +137,7 @@ private:
             const size_t length = 1 + operations[first].immediate % 8;
             const auto list =
                 operations.subspan(first, std::min(length, operations.size() - first));
+            const std::scoped_lock lock(posting_[qp]);
             queues_.post_sends(qp, qp * shape_.depth + first, list);
             // The memory of inline data is the program's again at once.
             for (const Operation& operation : list) {
@@ -210,6 +212,7 @@ private:
             if (operation.is_read() || operation.is_atomic())
                 expect_equal("the length", completion.byte_len, operation.size);
         });
+        const std::scoped_lock lock(posting_[qp]);
         for (; finished <= index; ++finished) check_outgoing(qp, finished);
     }
 
@@ -340,6 +343,8 @@ private:
     std::unordered_map<uint32_t, uint32_t> qp_by_number_;
     std::vector<Receive> receives_;
     std::vector<std::atomic<bool>> completed_;
+    // Another thread may take a completion before its poster has overwritten the inline data.
+    mutable std::vector<std::mutex> posting_{shape_.qps};
     std::atomic<uint32_t> missing_ = 0;
     std::atomic<bool> abandoned_ = false;
     uint64_t next_ticket_ = 0;
