@@ -21,6 +21,7 @@ rig = declare_dependency(
 
 subdir('wire')
 subdir('addressing')
+subdir('fault')
 subdir('config')
 subdir('memory')
 subdir('transport')

@@ -1,4 +1,6 @@
 executable('verbs-check', 'verbs_check/main.cpp', dependencies: [base, ibverbs, threads])
+executable('verbs-mistakes', 'verbs_mistakes.cpp', dependencies: [base, ibverbs],
+    override_options: test_options)
 executable('verbs-timing', 'verbs_timing.cpp', dependencies: [base, ibverbs])
 executable('address-probe', 'address_probe.cpp', dependencies: [wire, dv])
 

@@ -31,11 +31,11 @@ bool matches(const Rule& rule, const wire::Packet& packet, const Connection* con
 }  // namespace
 
 bool Injector::Active::is_due() {
-    const bool chosen = rule.rate == 1 || static_cast<double>(random() >> 11) * 0x1p-53 < rule.rate;
+    const bool chosen = !rule.rate || static_cast<double>(random() >> 11) * 0x1p-53 < *rule.rate;
     // With nth alone, that one. With a count, rate or time as well, those from the nth on.
-    const bool open_ended = !rule.nth || rule.rate < 1 || rule.has_lifetime();
-    return ++matches >= rule.nth.value_or(1) && chosen &&
-           hits < rule.count.value_or(open_ended ? UINT64_MAX : 1);
+    ++matches;
+    if (rule.nth && !rule.count && !rule.rate && !rule.has_lifetime()) return matches == rule.nth;
+    return matches >= rule.nth.value_or(1) && chosen && hits < rule.count.value_or(UINT64_MAX);
 }
 
 void Injector::seed(uint64_t seed) {

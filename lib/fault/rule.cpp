@@ -183,7 +183,7 @@ Rule read_rule(std::string_view text) {
 
 bool Rule::is_immediate() const {
     return (action == Action::qp_error || action == Action::flap) && !opcodes && !psn && !vlan &&
-           !nth && rate == 1;
+           !nth && !rate;
 }
 
 Rule parse_rule(std::string_view text) {

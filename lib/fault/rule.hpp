@@ -40,7 +40,7 @@ struct Rule {
     std::string verb;
 
     // Which of the matches are hit.
-    double rate = 1;
+    std::optional<double> rate;
     std::optional<uint64_t> nth;
     std::optional<uint64_t> count;
 
