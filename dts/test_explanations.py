@@ -1,8 +1,12 @@
 """Mistakes made through the real verbs, and what `--explain`, `--strict` and `status` say."""
 
+import grp
+import os
 import re
 
 import pytest
+
+from framework.uroce import Uroce
 
 STRICT = 3
 
@@ -125,6 +129,28 @@ def test_a_run_hears_nothing_of_another(uroce, program):
     uroce.run([program, "wrong-rkey"])
     bystander.close_stdin()
     assert bystander.wait().stderr == ""
+
+
+def test_a_user_sees_nothing_of_anothers(host, program):
+    if os.geteuid() != 0:
+        pytest.skip("only root can be two users")
+    group = grp.getgrgid(int(host.run("id -g").stdout)).gr_name
+    owner = host.daemon(f'group = "{group}"', root=True)
+    user = Uroce(host, env=owner.env)
+    host.start("uroce peer --remote 127.0.0.1 --qpn 99", env=owner.env, root=True).expect("^ready")
+    for mistake in "write-past-the-end", "wrong-qp-number":
+        owner.run([program, mistake])
+    user.run([program, "empty-cq"])
+
+    def seen_by(viewer):
+        status = viewer.status()
+        return [entry["text"] for entry in status["explanations"]], status["devices"][0]["qps"]
+
+    assert seen_by(user) == (["ibv_create_cq: cqe is 0"], [])
+    texts, qps = seen_by(owner)
+    assert len(texts) > 3 and len(qps) == 1
+    for command in "capture /dev/null", "fault add drop":
+        assert "only root" in user.control(command, check=False).stderr
 
 
 def test_a_flood_is_cut_short_but_counted(uroce, program):

@@ -126,7 +126,8 @@ def test_a_rule_can_name_a_device_and_a_vlan(host, check):
     daemon = host.daemon("""
         faults = ["drop,vlan=8", "drop,device=idle", "duplicate,device=right,vlan=7,psn=5"]
         device = [{name = "left", address = [{ip = "192.0.2.1/24", vlan = 7}]},
-                  {name = "right", address = [{ip = "192.0.2.2/24", vlan = 7}]}, {name = "idle"}]""")
+                  {name = "right", address = [{ip = "192.0.2.2/24", vlan = 7}]},
+                  {name = "idle"}]""")
     run_pair(daemon.using("--device", "right"), daemon.using("--device", "left"),
              f"{check} {LONG_WRITE}")
     assert hits(daemon) == [0, 0, 1]

@@ -78,7 +78,8 @@ def test_status_shows_who_talks_to_whom(daemon, check):
     client.wait_for(lambda: daemon.status()["explanations"], "the loss to be noticed")
     text = daemon.control("status").stdout
     print(text)
-    for line in (r"left: link up, MTU 4200 \(active 4096\), MAC 02:", r"  objects +contexts 1, qps 1",
+    for line in (r"left: link up, MTU 4200 \(active 4096\), MAC 02:",
+                 r"  objects +contexts 1, qps 1",
                  r"  1 +192\.0\.2\.1 +v2",
                  rf"  17 +RC +RTS +17 at 192\.0\.2\.2 +{client.pid} +verbs-check ",
                  rf"  17 +RC +RTS +17 at 192\.0\.2\.1 +{server.pid} +verbs-check ",
@@ -143,7 +144,8 @@ def test_a_capture_holds_what_passed_while_it_ran_with_comments(daemon, lab, che
 
     wanted = ["left 6", "left 7 fault: corrupt,psn=1,count=1", "left 8",
               "right 7 dropped a frame .*: its ICRC is 0x.*",
-              r"right 8 dropped by QP \d+: out_of_sequence", "right 17", "left 7", "left 8", "right 17"]
+              r"right 8 dropped by QP \d+: out_of_sequence", "right 17",
+              "left 7", "left 8", "right 17"]
     assert re.fullmatch("\n".join(wanted), "\n".join(frames(file))), frames(file)
     assert {"right 6", "right 17"} <= set(frames(captures[1].stdout_path))
 

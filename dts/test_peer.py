@@ -50,7 +50,7 @@ class Bench:
 def test_it_sinks_and_serves_data(host, lab):
     saved = lab.directory / "buffer"
     bench = Bench(host, f"--buffer 4KiB --save {saved}")
-    assert (bench.told["address"], bench.told["length"], bench.told["mtu"]) == (OURS, "4096", "1024")
+    assert [bench.told[key] for key in ("address", "length", "mtu")] == [OURS, "4096", "1024"]
     bench.send(WRITE_ONLY, 1000, Raw(bench.reth(100, 8) + b"written!"))
     assert bench.expect(ACK, 1000)[AETH].syndrome < 0x20
     bench.send(READ, 1001, Raw(bench.reth(96, 8)))
