@@ -14,6 +14,7 @@ using namespace std::chrono_literals;
 
 constexpr Duration kTimeBetweenMoves = 1ms;
 constexpr Duration kLongestHandOver = 200us;
+constexpr unsigned kMostMisses = 3;
 // A few bursts. The kernel adds its timer slack, usually 50 microseconds, to each of these.
 constexpr Duration kStreamingNap = 150us;
 constexpr Duration kShortestNap = 1ns;
@@ -47,10 +48,13 @@ void Waiting::after_lone_write(const abi::RingHeader& sends, uint32_t received_b
     const auto answered = [&] {
         return sends.writes_received.load(std::memory_order_relaxed) != received_before;
     };
-    for (Time now = Clock::now(); now - start < kLongestHandOver; now = Clock::now())
-        if (answered() || yielder_.hand_over_core(now)) return;
-    nap(kShortestNap);
-    if (!answered()) unanswered_.trip(Clock::now());
+    // Between sessions the kernel keeps shares equal, and ignores yields until this thread has made
+    // up for the time that the other had. So one yield is not enough.
+    for (Time now = start; !answered() && now - start < kLongestHandOver; now = Clock::now())
+        yielder_.yield(now);
+    if (!answered()) nap(kShortestNap);
+    misses_ = answered() ? 0 : misses_ + 1;
+    if (misses_ > kMostMisses) unanswered_.trip(Clock::now());
 }
 
 bool Waiting::keep_clear_of(Workers workers, Time now) {

@@ -42,6 +42,7 @@ private:
     const void* first_empty_ = nullptr;
     const abi::RingHeader* last_writer_ = nullptr;
     uint32_t received_at_last_write_ = 0;
+    unsigned misses_ = 0;
     BackOff unanswered_;
     unsigned others_ = 0;
     Time next_move_;

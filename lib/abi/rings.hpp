@@ -59,7 +59,7 @@ public:
     }
 
     // Each slot was last used on another core, and a miss costs more than a small message does.
-    static constexpr uint32_t kLookahead = 4;
+    static constexpr uint32_t kLookahead = 8;
     void prefetch_to_read(uint32_t next, uint32_t produced) const {
         if (produced - next > kLookahead) prefetch<0>(next + kLookahead);
     }

@@ -33,15 +33,6 @@ public:
         return now - rival_seen_ < kRivalMemory;
     }
 
-    // Yields, and returns whether another thread ran. Between sessions the kernel keeps shares
-    // equal, and ignores yields until this thread has made up for the time that the other had.
-    bool hand_over_core(Time now) {
-        const long before = usage_.ru_nivcsw;
-        yield(now);
-        ::getrusage(RUSAGE_THREAD, &usage_);
-        return usage_.ru_nivcsw != before;
-    }
-
     void yield(Time now) {
         ::sched_yield();
         last_yield_ = Clock::now();
@@ -60,11 +51,12 @@ private:
     void sample(Time now) {
         timespec time{};
         ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-        ::getrusage(RUSAGE_THREAD, &usage_);
+        rusage usage{};
+        ::getrusage(RUSAGE_THREAD, &usage);
         const Duration used = std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec);
         const Duration elapsed = now - std::exchange(sampled_at_, now);
         const Duration away = elapsed - (used - std::exchange(used_, used));
-        const bool slept = std::exchange(sleeps_, usage_.ru_nvcsw) != usage_.ru_nvcsw;
+        const bool slept = std::exchange(sleeps_, usage.ru_nvcsw) != usage.ru_nvcsw;
         alone_ = away < elapsed / 8;
         if (!alone_ && !slept) rival_seen_ = now;
     }
@@ -74,7 +66,6 @@ private:
     Duration used_{};
     BackOff crowded_;
     Time rival_seen_;
-    rusage usage_{};
     long sleeps_ = 0;
     bool alone_ = false;
 };

@@ -9,21 +9,23 @@
 #include <string>
 #include <string_view>
 
+#include "wire/bytes.hpp"
+
 namespace uroce::wire {
 
 struct Mac {
     std::array<uint8_t, 6> bytes{};
 
     static std::optional<Mac> parse(std::string_view text);
+    // In two parts: going through a wider variable in memory would stall the processor.
     static Mac from_integer(uint64_t value) {
         Mac mac;
-        std::memcpy(mac.bytes.data(), &value, sizeof mac.bytes);
+        store_raw(mac.bytes.data(), static_cast<uint32_t>(value));
+        store_raw(&mac.bytes[4], static_cast<uint16_t>(value >> 32));
         return mac;
     }
     uint64_t to_integer() const {
-        uint64_t value = 0;
-        std::memcpy(&value, bytes.data(), sizeof bytes);
-        return value;
+        return load_raw<uint32_t>(bytes.data()) | uint64_t{load_raw<uint16_t>(&bytes[4])} << 32;
     }
     bool is_group() const { return bytes[0] & 1; }
     std::string to_string() const;

@@ -36,6 +36,13 @@ constexpr Head variable_bits(NetworkType network) {
 constexpr std::array kMasks{variable_bits(NetworkType::grh), variable_bits(NetworkType::ipv6),
                             variable_bits(NetworkType::ipv4)};
 
+template <size_t Size>
+void copy_masked(uint8_t* to, const uint8_t* from, const uint8_t* mask) {
+    auto block = load_raw<std::array<uint8_t, Size>>(from);
+    for (size_t i = 0; i < Size; ++i) block[i] |= mask[i];
+    store_raw(to, block);
+}
+
 }  // namespace
 
 uint32_t compute_icrc(Bytes datagram, NetworkType network) {
@@ -43,9 +50,13 @@ uint32_t compute_icrc(Bytes datagram, NetworkType network) {
     const size_t head_size = std::min(covered, kHeadSize);
     const Head& mask = kMasks[static_cast<size_t>(network)];
 
-    alignas(kHeadSize) Head head{};
-    std::memcpy(head.data(), datagram.data(), head_size);
-    for (size_t i = 0; i < kHeadSize; ++i) head[i] |= mask[i];
+    // Block by block, so that each of the CRC's loads finds one whole store.
+    constexpr size_t kBlock = 16;
+    alignas(kHeadSize) Head head;
+    size_t at = 0;
+    for (; at + kBlock <= head_size; at += kBlock) copy_masked<kBlock>(&head[at], &datagram[at], &mask[at]);
+    for (; at + 4 <= head_size; at += 4) copy_masked<4>(&head[at], &datagram[at], &mask[at]);
+    for (; at < head_size; ++at) head[at] = datagram[at] | mask[at];
 
     const uint32_t crc = crc32_gzip_refl(kSeed, head.data(), head_size);
     if (covered == head_size) return crc;
