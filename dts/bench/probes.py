@@ -139,7 +139,9 @@ class Perftest(Probe):
             server = self._run_pair(trial, command + words("-c UD -D 1 -f 0"), "-x")[0]
             return _throughput(_last_row(server)[4] * 1e6, self.size)
         share = self.qps * (2 if self.both_ways else 1)
-        command += ["-n", str(max(5, trial.count(3e6, self.size) // share))]
+        count = max(5, trial.count(3e6, self.size) // share)
+        # With several QPs, perftest hangs unless its completion interval of 100 divides this.
+        command += ["-n", str(count - count % 100 if count > 100 else count)]
         client = self._run_pair(trial, command, "-x", self._memory_options(trial))[1]
         return _throughput(_last_row(client)[4] * 1e6, self.size)
 

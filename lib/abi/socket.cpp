@@ -1,5 +1,6 @@
 #include "abi/socket.hpp"
 
+#include <poll.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
@@ -8,6 +9,7 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "base/time.hpp"
 
 namespace uroce::abi {
 namespace {
@@ -48,6 +50,13 @@ bool is_stale(const std::string& path) {
 struct alignas(cmsghdr) Ancillary {
     std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes{};
 };
+
+// Most replies come sooner than a sleeping thread can be woken.
+void poll_briefly(int socket) {
+    const Time deadline = Clock::now() + std::chrono::microseconds(20);
+    pollfd status{socket, POLLIN};
+    while (::poll(&status, 1, 0) == 0 && Clock::now() < deadline) {}
+}
 
 }  // namespace
 
@@ -151,6 +160,7 @@ std::vector<Fd> exchange(int socket, uint32_t op, std::span<const std::byte> req
     Message answer;
     try {
         send_message(socket, op, request, descriptors);
+        poll_briefly(socket);
         answer = receive_message(socket);
     } catch (const Error& error) {
         // A daemon that refuses a connection leaves its reason behind.

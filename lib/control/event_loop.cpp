@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <span>
-#include <thread>
 #include <utility>
 
 #include "base/error.hpp"
@@ -95,7 +94,7 @@ void EventLoop::wait(Time deadline) {
     std::array<epoll_event, 64> events;
     const int count =
         ::epoll_wait(epoll_.get(), events.data(), events.size(), polling ? 0 : timeout.count());
-    if (count <= 0) return std::this_thread::yield();
+    if (count <= 0) return yielder_.offer_core(now);
 
     for (const epoll_event& event : std::span(events).first(count))
         if (const auto watch = watches_.find(event.data.u64); watch != watches_.end())

@@ -12,6 +12,7 @@
 
 #include "base/fd.hpp"
 #include "base/time.hpp"
+#include "base/yielder.hpp"
 
 namespace uroce::control {
 
@@ -65,6 +66,7 @@ private:
     std::mutex posted_lock_;
     std::vector<Task> posted_;
     Time last_event_;
+    Yielder yielder_;
     bool stopping_ = false;
     Watch wake_watch_;
 };

@@ -34,7 +34,7 @@ private:
     // Packets in flight. The window halves on a loss, as go-back-N resends all of it. It
     // grows past its first size only while nothing signals congestion.
     static constexpr uint32_t kFirstWindow = 256;
-    static constexpr uint32_t kWidestWindow = 512;
+    static constexpr uint32_t kMostBytesInFlight = 2 << 20;
     static constexpr uint32_t kNarrowestWindow = 32;
     static constexpr uint32_t kAckInterval = kNarrowestWindow / 2;
 

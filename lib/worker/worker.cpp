@@ -186,7 +186,7 @@ void Worker::call(const std::function<void()>& function) {
         // A sleeping worker need not wake for this.
         if (!awake_.test_and_set(std::memory_order_acquire)) {
             if (request_.load()) serve_call();
-            if (has_work() || next_deadline() < sleeps_until_) wake();
+            if ((has_work() && !stand_in()) || next_deadline() < sleeps_until_) wake();
             awake_.clear(std::memory_order_release);
         } else if (tries < 1000) {
             std::this_thread::yield();
@@ -195,6 +195,14 @@ void Worker::call(const std::function<void()>& function) {
         }
     }
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+// Takes the few turns that a frame from the control plane needs. Returns whether that was all.
+bool Worker::stand_in() {
+    bool worked = true;
+    for (int turns = 0; worked && turns < 4; ++turns) worked = turn(Clock::now());
+    for (Lane* lane : lanes_) lane->engine().stop_watching();
+    return !worked && !has_work();
 }
 
 bool Worker::has_work() const { return std::ranges::any_of(lanes_, &Lane::has_work); }

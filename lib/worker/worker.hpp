@@ -56,6 +56,7 @@ private:
     void rest(Time now, Yielder& yielder);
     void become_awake();
     void serve_call();
+    bool stand_in();
     bool has_work() const;
     Time next_deadline() const;
     void sleep(Duration idle);
