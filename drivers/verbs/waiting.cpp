@@ -16,7 +16,7 @@ constexpr Duration kTimeBetweenMoves = 1ms;
 constexpr Duration kLongestHandOver = 200us;
 constexpr unsigned kMostMisses = 3;
 // A few bursts. The kernel adds its timer slack, usually 50 microseconds, to each of these.
-constexpr Duration kStreamingNap = 150us;
+constexpr Duration kStreamingNap = 100us;
 constexpr Duration kShortestNap = 1ns;
 
 // The C library's own would make a poll a cancellation point.

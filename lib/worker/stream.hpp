@@ -20,7 +20,7 @@ public:
     }
 
     void note_break(Time now) {
-        if (on_) broken_.trip(now);
+        if (on_ && now - since_ < 3 * kRunUp) broken_.trip(now);
         on_ = false;
         since_ = kNever;
     }
@@ -30,7 +30,7 @@ public:
     }
 
 private:
-    static constexpr Duration kRunUp = std::chrono::microseconds(400);
+    static constexpr Duration kRunUp = std::chrono::microseconds(200);
 
     bool on_ = false;
     Time since_ = kNever;
