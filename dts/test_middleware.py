@@ -73,6 +73,12 @@ def test_ucx_protocols(nic, transport, test, size):
     run_ucx_perftest(nic, on_ucx(transport), f"-t {test}", size)
 
 
+def test_ucx_tears_down_with_completions_unpolled(nic):
+    """It unmaps its receive buffers by a system call of its own, and then destroys their QP."""
+    require("ucx_info")
+    assert "rc_verbs" in nic.run("env UCX_TLS=rc_verbs,ud_verbs ucx_info -e -u t").stdout
+
+
 @pytest.mark.parametrize("endpoint, largest", [("msg", "1m"), ("rdm", "1m"), ("dgram", "4k")])
 def test_libfabric(nic, endpoint, largest):
     """With -c, it checks the data."""

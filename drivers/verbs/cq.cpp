@@ -1,5 +1,7 @@
 #include "verbs/cq.hpp"
 
+#include <sys/uio.h>
+
 #include "wire/address.hpp"
 
 namespace uroce::verbs {
@@ -47,6 +49,16 @@ ibv_cq_ex* create_cq(ibv_context* verbs, ibv_cq_init_attr_ex* attributes) {
     });
 }
 
+// A program that is tearing down may have unmapped the buffer by a system call of its own, as UCX
+// does. So the kernel makes this copy, where that is allowed.
+void deliver_unpolled_payload(abi::Cqe& entry) {
+    if (!(entry.flags & abi::kCqeCarriesPayload)) return;
+    const iovec from{entry.payload, entry.byte_len};
+    const iovec to{reinterpret_cast<void*>(entry.payload_address), entry.byte_len};
+    if (::process_vm_writev(::getpid(), &from, 1, &to, 1, 0) < 0 && errno != EFAULT)
+        Cq::deliver_payload(entry);
+}
+
 }  // namespace
 
 void Cq::adopt(const abi::CreateCq::Reply& reply) {
@@ -87,7 +99,7 @@ void Cq::discard(uint32_t qpn) {
     for (Feed& feed : std::span(feeds).first(feed_count)) {
         feed.produced = feed.ring.header().produced;
         for (uint32_t index = feed.consumed; index != feed.produced; ++index)
-            if (feed.at(index).qpn == qpn) deliver_payload(feed.at(index));
+            if (feed.at(index).qpn == qpn) deliver_unpolled_payload(feed.at(index));
         uint32_t kept_from = feed.produced;
         for (uint32_t index = feed.produced; index-- != feed.consumed;)
             if (feed.at(index).qpn != qpn) feed.at(--kept_from) = feed.at(index);
@@ -150,7 +162,7 @@ void settle_payloads(Context& context, uint64_t gone_from, uint64_t gone_to) {
             if (!(entry.flags & abi::kCqeCarriesPayload)) return;
             if (entry.payload_address >= gone_to ||
                 entry.payload_address + entry.byte_len <= gone_from)
-                Cq::deliver_payload(entry);
+                deliver_unpolled_payload(entry);
             entry.flags &= ~abi::kCqeCarriesPayload;
         });
     }

@@ -55,7 +55,8 @@ struct alignas(cmsghdr) Ancillary {
 void poll_briefly(int socket) {
     const Time deadline = Clock::now() + std::chrono::microseconds(20);
     pollfd status{socket, POLLIN};
-    while (::poll(&status, 1, 0) == 0 && Clock::now() < deadline) {}
+    while (::poll(&status, 1, 0) == 0 && Clock::now() < deadline) {
+    }
 }
 
 }  // namespace

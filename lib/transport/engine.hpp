@@ -1,7 +1,7 @@
 // Runs one worker's QPs on one device. Packets, doorbells and the time go in; frames and
 // completions come out. It knows no ports and no clocks.
 //
-// A turn is: set_time; receive, any number of times; commit; transmit; then take frames().
+// A turn is: set_time; receive, any number of times; commit; draft; seal; then take frames().
 #pragma once
 
 #include <array>
@@ -25,12 +25,9 @@ public:
     // Moves the queued bytes, then shows programs their completions.
     void commit();
 
-    // Fills frames() with acknowledgements, then with up to `budget` other frames, and seals them.
-    void transmit(size_t budget) {
-        draft(budget);
-        seal();
-    }
+    // Fills frames() with acknowledgements, then with up to `budget` other frames.
     void draft(size_t budget);
+    // Fetches their payloads, commits, and computes their ICRCs.
     void seal();
 
     // In place of seal: moves the frames out, to be filled elsewhere, if they may go and are worth

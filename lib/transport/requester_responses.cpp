@@ -61,7 +61,9 @@ void Requester::advance(uint32_t psns) {
     }
     if (overtakes_cursor) go_back();
 
-    window_ = std::min(window_ + 1, qp_.pacer.is_active() ? kFirstWindow : kMostBytesInFlight / std::max(qp_.mtu().bytes(), 1024U));
+    window_ = std::min(window_ + 1, qp_.pacer.is_active()
+                                        ? kFirstWindow
+                                        : kMostBytesInFlight / std::max(qp_.mtu().bytes(), 1024U));
     recovering_ = awaiting_receiver_ = false;
     refill_retries();
     restart_timer();

@@ -54,7 +54,8 @@ uint32_t compute_icrc(Bytes datagram, NetworkType network) {
     constexpr size_t kBlock = 16;
     alignas(kHeadSize) Head head;
     size_t at = 0;
-    for (; at + kBlock <= head_size; at += kBlock) copy_masked<kBlock>(&head[at], &datagram[at], &mask[at]);
+    for (; at + kBlock <= head_size; at += kBlock)
+        copy_masked<kBlock>(&head[at], &datagram[at], &mask[at]);
     for (; at + 4 <= head_size; at += 4) copy_masked<4>(&head[at], &datagram[at], &mask[at]);
     for (; at < head_size; ++at) head[at] = datagram[at] | mask[at];
 

@@ -6,8 +6,7 @@
 namespace uroce::worker {
 
 // Tells when a worker is streaming: moving full bursts without a break. Then a second core is worth
-// using, and programs can afford to nap. If either of those breaks the stream, it stays off a
-// while.
+// using, and programs can afford to nap. A stream that soon breaks shows that they could not.
 class Stream {
 public:
     bool is_on() const { return on_; }

@@ -3,8 +3,11 @@
 #include <sys/wait.h>
 
 #include <numeric>
+#include <random>
 #include <thread>
 
+#include "base/mapping.hpp"
+#include "memory/mapped_file.hpp"
 #include "memory/process_memory.hpp"
 #include "support/catch.hpp"
 #include "support/rig.hpp"
@@ -128,6 +131,70 @@ TEST_CASE("A fault stops its own client's later copies, and nobody else's") {
     CHECK(to == Frame{1, 1, 0, 1, 0, 1});
     CHECK(clients[0].failures == std::vector<uint32_t>{2});
     CHECK(clients[1].failures.empty());
+}
+
+TEST_CASE("Reads that are close together become one piece, and writes never do") {
+    Recorder space;
+    Client client;
+    Frame theirs(8192);
+    std::iota(theirs.begin(), theirs.end(), 0);
+    Frame ours(4);
+    const size_t offsets[] = {1, 70, 200, 8000};
+    Dma dma;
+    for (size_t i = 0; i < 4; ++i)
+        dma.read(space.at(&theirs[offsets[i]]), {&ours[i], 1}, {&client});
+    for (size_t i = 0; i < 4; ++i)
+        dma.write(space.at(&theirs[offsets[i] + 1]), {&ours[i], 1}, {&client});
+    dma.flush();
+    CHECK(ours == Frame{1, 70, 200, 8000 % 256});
+    CHECK(space.calls == std::vector<size_t>{2, 4});
+}
+
+TEST_CASE("A batch of atomics acts as if one at a time, also on a word with two addresses") {
+    constexpr size_t kPage = 4096;
+    const Fd file(::memfd_create("words", 0));
+    REQUIRE(::ftruncate(file.get(), kPage) == 0);
+    const Mapping views[] = {{file.get(), kPage}, {file.get(), kPage}};
+    LocalMemory space;
+    Client client;
+    Dma dma;
+    std::mt19937 dice(1);
+    std::array<uint64_t, 4> model{};
+    std::array<Atomic, 300> operations;
+    std::vector<uint64_t> expected;
+    for (Atomic& operation : operations) {
+        const size_t word = dice() % model.size();
+        operation = {dice() % 2 == 0, model[word] + dice() % 2, dice() % 100};
+        const uint8_t* address = views[dice() % 8 == 0].data() + word * sizeof(uint64_t);
+        dma.atomic({&space, reinterpret_cast<uint64_t>(address)}, operation, {&client});
+        expected.push_back(model[word]);
+        if (!operation.compare_and_swap)
+            model[word] += operation.operand;
+        else if (model[word] == operation.compare)
+            model[word] = operation.operand;
+    }
+    dma.flush();
+    CHECK(std::ranges::equal(operations, expected, {}, &Atomic::original));
+    CHECK(std::memcmp(views[0].data(), model.data(), sizeof model) == 0);
+}
+
+TEST_CASE("A mapped file goes by the program's addresses, and survives being truncated") {
+    constexpr uint64_t kAddress = 0x7000123;
+    constexpr size_t kSize = 1 << 18;
+    const Fd file(::memfd_create("region", 0));
+    REQUIRE(::ftruncate(file.get(), kSize) == 0);
+    MappedFile space(file, {kAddress, kSize - 5000, 5000, true});
+    Client client;
+    Dma dma;
+    const uint8_t sent[] = {1, 2, 3};
+    REQUIRE(::ftruncate(file.get(), kSize / 2) == 0);
+    dma.write({&space, kAddress + 7}, sent, {&client, 0});
+    dma.write({&space, kAddress + kSize / 2}, sent, {&client, 1});
+    dma.flush();
+    CHECK(client.failures == std::vector<uint32_t>{1});
+    Frame found(3);
+    REQUIRE(::pread(file.get(), found.data(), found.size(), 5007) == 3);
+    CHECK(found == Frame{1, 2, 3});
 }
 
 TEST_CASE("Atomics from several workers lose no update") {

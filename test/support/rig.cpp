@@ -194,10 +194,15 @@ Node::Node(uint8_t number)
     : number(number),
       tables(take_tables()),
       engine(tables, 0),
-      frame_memory_(new uint8_t[buffers * wire::kMaxFrameSize]),
+      frame_memory_(new uint8_t[2 * buffers * wire::kMaxFrameSize]),
       last_number_(number * 100) {
-    for (size_t i = 0; i < buffers; ++i)
-        engine.frames().lend(i, &frame_memory_[i * wire::kMaxFrameSize]);
+    lend_other_bank();
+}
+
+void Node::lend_other_bank() {
+    constexpr size_t kCount = transport::FrameBatch::kCapacity;
+    for (size_t i = 0; i < kCount; ++i)
+        engine.frames().lend(i, &frame_memory_[(shipments % 2 * kCount + i) * wire::kMaxFrameSize]);
 }
 
 Node::~Node() {
@@ -264,12 +269,28 @@ std::vector<Frame> Node::turn(Time now, const std::vector<Frame>& arrivals) {
             engine.receive(*qp, packet, 0);
     }
     engine.commit();
-    engine.transmit(budget);
 
     std::vector<Frame> sent;
-    for (const transport::FrameBatch::Frame& frame : engine.frames().frames())
-        if (!frame.withdrawn) sent.emplace_back(frame.draft.frame.begin(), frame.draft.frame.end());
-    engine.frames().clear();
+    const auto send = [&](transport::FrameBatch& batch) {
+        for (const transport::FrameBatch::Frame& frame : batch.frames())
+            if (!frame.withdrawn)
+                sent.emplace_back(frame.draft.frame.begin(), frame.draft.frame.end());
+        batch.clear();
+    };
+    if (is_shipping()) {
+        shipment_.fill();
+        engine.land(shipment_);
+        send(shipment_.frames);
+    }
+    engine.draft(budget);
+    if (ships && engine.ship(shipment_)) {
+        ++shipments;
+        lend_other_bank();
+        engine.commit();
+    } else {
+        engine.seal();
+        send(engine.frames());
+    }
     return sent;
 }
 
@@ -301,8 +322,11 @@ bool Network::step(Time limit) {
     Time next = kNever;
     for (const Node& node : nodes_) {
         const auto& queue = in_flight_[node.number - 1];
-        next = std::min({next, node.engine.has_ready() ? now + 1us : node.engine.next_deadline(),
-                         queue.empty() ? kNever : queue.begin()->first});
+        next =
+            std::min({next,
+                      node.engine.has_ready() || node.is_shipping() ? now + 1us
+                                                                    : node.engine.next_deadline(),
+                      queue.empty() ? kNever : queue.begin()->first});
     }
     if (std::min(next, limit) != kNever) now = std::max(now, std::min(next, limit));
     return next < limit;

@@ -194,8 +194,15 @@ public:
     LocalMemory memory;
     size_t buffers = transport::FrameBatch::kCapacity;
     size_t budget = 64;
+    // Large batches are filled only after the next turn's arrivals, as by a worker's other thread.
+    bool ships = false;
+    uint64_t shipments = 0;
+    bool is_shipping() const { return shipment_.frames.size() > 0; }
 
 private:
+    void lend_other_bank();
+
+    transport::Shipment shipment_;
     std::unique_ptr<uint8_t[]> frame_memory_;
     uint32_t last_number_;
     std::deque<Region> regions_;

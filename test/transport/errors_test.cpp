@@ -234,6 +234,45 @@ TEST_CASE_METHOD(Connected, "Memory that is unmapped at the responder undoes wha
     check_told(b, Blame::program, "unmapped or protected while registered");
 }
 
+TEST_CASE_METHOD(Connected, "A fault in a shipment fails its own request, and no earlier one") {
+    constexpr uint32_t kLarge = 1 << 17;
+    left.ships = right.ships = true;
+    left.budget = right.budget = 192;
+    Region& here = left.add_region(3 * kLarge);
+    Region& there = right.add_region(3 * kLarge);
+    const bool reading = GENERATE(false, true);
+    Region& source = reading ? there : here;
+    Node& sender = reading ? right : left;
+    std::ranges::fill(source.bytes, 9);
+    sender.memory.unmap(source.sge(kLarge + 5000, 1));
+
+    std::vector<Work> work;
+    for (const uint32_t at : {0U, kLarge, 2 * kLarge})
+        work.push_back({reading ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+                        {here.sge(at, kLarge)},
+                        there.sge(at, kLarge)});
+    CHECK(run(work) == Statuses{IBV_WC_SUCCESS,
+                                reading ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR,
+                                IBV_WC_WR_FLUSH_ERR});
+    CHECK(sender.shipments > 0);
+    const auto& target = (reading ? here : there).bytes;
+    CHECK(std::ranges::count(target, 9) ==
+          std::ranges::count(std::span(target).first(kLarge + 5000), 9));
+    CHECK(std::ranges::count(target, 9) >= kLarge);
+}
+
+TEST_CASE_METHOD(Connected, "A request that is flushed while it is shipped sends nothing") {
+    constexpr uint32_t kLarge = 1 << 17;
+    left.ships = true;
+    left.budget = 192;
+    a.post({IBV_WR_RDMA_WRITE, {left.add_region(kLarge).sge(0, kLarge)}, theirs.sge(0, kLarge)});
+    network.step();
+    REQUIRE(left.is_shipping());
+    a.move_to(IBV_QPS_ERR);
+    CHECK(run({}) == Statuses{IBV_WC_WR_FLUSH_ERR});
+    CHECK(frames.empty());
+}
+
 TEST_CASE_METHOD(Connected, "A READ stops when its region is deregistered") {
     right.budget = 1;
     a.post(transfer(IBV_WR_RDMA_READ, kSize));

@@ -15,6 +15,7 @@ struct Coverage {
     uint64_t rnr_naks = 0;
     uint64_t duplicates = 0;
     uint64_t cnps = 0;
+    uint64_t shipments = 0;
 };
 
 // Runs random RC operations in both directions over a bad network, all chosen by `seed`. Throws at

@@ -116,6 +116,7 @@ TEST_CASE("RC delivers the right bytes, once and in order, whatever the network 
     for (const uint64_t count : {coverage.timeouts, coverage.sequence_naks, coverage.implied_naks,
                                  coverage.rnr_naks, coverage.duplicates, coverage.cnps})
         CHECK(count > seeds);
+    CHECK(coverage.shipments > seeds / 10);
 }
 
 TEST_CASE("DCQCN shares a port among eight senders, fully, fairly and with few losses",
