@@ -85,6 +85,11 @@ void Engine::land(Shipment& shipment) {
     commit();
 }
 
+bool Engine::has_backlog() {
+    return std::ranges::any_of(std::span(watched_).first(watched_count_),
+                               [](Qp* qp) { return qp->requester_.queue().has_new(); });
+}
+
 void Engine::stop_watching() {
     for (Qp* qp : std::span(watched_).first(watched_count_)) unwatch(*qp);
     watched_count_ = 0;

@@ -38,6 +38,8 @@ public:
     FrameBatch& frames() { return env_.frames; }
 
     bool has_ready() const { return first_ready_ != nullptr; }
+    // Whether requests are waiting for the peer to catch up.
+    bool has_backlog();
     Time next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
     // Stops polling send queues and asks for doorbells instead, as a worker must before it sleeps.
     void stop_watching();

@@ -9,6 +9,7 @@ namespace uroce::worker {
 // using, and programs can afford to nap. A stream that soon breaks shows that they could not.
 class Stream {
 public:
+    bool has_begun() const { return since_ != kNever; }
     bool is_on() const { return on_; }
 
     void note_full_burst(Time now) {

@@ -126,7 +126,9 @@ bool Worker::is_shipping(unsigned runner) const {
 
 void Worker::rest(Time now, Yielder& yielder) {
     const Duration idle = now - last_work_;
-    if (idle > kGapInStream) stream_.note_break(now);
+    const auto has_backlog = [](Lane* lane) { return lane->engine().has_backlog(); };
+    if (idle > kGapInStream && stream_.has_begun() && std::ranges::none_of(lanes_, has_backlog))
+        stream_.note_break(now);
     if (yielder.is_crowded(now) ? idle > kCrowdedTime : idle > kYieldingTime) return sleep(idle);
     if (yielder.is_crowded(now)) return;
 
