@@ -7,7 +7,7 @@ from typing import Callable, Optional, Sequence
 
 from framework.guest import Guest, Nic
 from framework.host import Host
-from framework.lab import Lab
+from framework.lab import Lab, Unavailable
 from framework.process import Command, LocalProcess, Process, wait_until, words
 from framework.runner import Environment, Runner
 from framework.uroce import Uroce
@@ -42,8 +42,8 @@ class Bed:
     spins: bool = False
 
 
-def _on_one_daemon(plain: Runner, daemon: Uroce, gid: int = 1) -> Link:
-    end = End(plain, daemon, gid)
+def _on_one_daemon(plain: Runner, daemon: Uroce) -> Link:
+    end = End(plain, daemon)
     return Link(end, end, daemons=[daemon])
 
 
@@ -52,11 +52,23 @@ def _default(lab: Lab) -> Link:
     return _on_one_daemon(host, host.uroce().hold())
 
 
-def _configured(config: str, gid: int = 1, lcores: int = 1, spins: bool = False) -> Bed:
+def _configured(config: str) -> Bed:
     def build(lab: Lab) -> Link:
         host = lab.host()
-        return _on_one_daemon(host, host.daemon(config, lcores=lcores), gid)
-    return Bed(build, spins)
+        return _on_one_daemon(host, host.daemon(config))
+    return Bed(build)
+
+
+def _dedicated(lcores: int) -> Bed:
+    """Each lcore polls on a core of its own, so that one worker cannot use the second core."""
+    def build(lab: Lab) -> Link:
+        cpus = sorted(os.sched_getaffinity(0))[:lcores]
+        if len(cpus) < lcores:
+            raise Unavailable(f"{lcores} workers need as many cores")
+        host = lab.host()
+        eal = f"--no-huge -m 256 --no-pci --no-shconf --no-telemetry -l {','.join(map(str, cpus))}"
+        return _on_one_daemon(host, host.daemon(_POLLING, base_eal=eal))
+    return Bed(build, spins=True)
 
 
 def _lossy(lab: Lab) -> Link:
@@ -117,8 +129,8 @@ LOSSY = Bed(_lossy)
 IPV6 = _configured(_ADDRESS.format("", "2001:db8::1/64", ""))
 VLAN = _configured(_ADDRESS.format("", "192.0.2.1/24", ", vlan = 100"))
 ROCE_V1 = _configured(_ADDRESS.format('roce = ["v1"]', "192.0.2.1/24", ""))
-ONE_WORKER = _configured(_POLLING, spins=True)
-TWO_WORKERS = _configured(_POLLING, lcores=2, spins=True)
+ONE_WORKER = _dedicated(1)
+TWO_WORKERS = _dedicated(2)
 MEMIF = Bed(_memif, spins=True)
 AF_PACKET = Bed(_af_packet, spins=True)
 GUEST = Bed(_guest)

@@ -103,7 +103,7 @@ def _conditions() -> Iterator[Row]:
         yield _compare(f"write 64 KiB, {case}", "Gb/s", probe, against, large, target)
     many = Perftest("read", 64 * KIB, qps=16, events=True, bed=beds.ONE_WORKER)
     yield _compare("read 64 KiB, 16 QPs, two workers", "Gb/s", replace(many, bed=beds.TWO_WORKERS),
-                   "one worker", many, 1.5)
+                   "one, on one core", many, 1.5)
 
 
 def _ports() -> Iterator[Row]:
