@@ -21,7 +21,9 @@ using namespace std::chrono_literals;
 
 // Waking costs about ten microseconds, so a gap shorter than this is worth waiting out.
 constexpr Duration kYieldingTime = 300us;
+// Beside a thread that never yields, the worker spins for this long instead.
 constexpr Duration kCrowdedTime = 10us;
+// See Stream.
 constexpr Duration kGapInStream = 30us;
 constexpr size_t kFullBurst = 32 << 10;
 // For ports with no descriptor to sleep on.
@@ -115,7 +117,7 @@ void Worker::lead(unsigned runner, Yielder& yielder) {
         const bool may_ship = has_two_runners_ && stream_.is_on() && !called && !stopping;
         const bool worked = turn(now, may_ship ? std::optional(runner) : std::nullopt);
         if (stopping || is_shipping(0) || is_shipping(1)) return;
-        if (!worked && !never_yields_) rest(now, yielder);
+        if (!worked) rest(now, yielder);
     }
 }
 
@@ -129,10 +131,10 @@ void Worker::rest(Time now, Yielder& yielder) {
     const auto has_backlog = [](Lane* lane) { return lane->engine().has_backlog(); };
     if (idle > kGapInStream && stream_.has_begun() && std::ranges::none_of(lanes_, has_backlog))
         stream_.note_break(now);
-    if (yielder.is_crowded(now) ? idle > kCrowdedTime : idle > kYieldingTime) return sleep(idle);
-    if (yielder.is_crowded(now)) return;
-
-    yielder.offer_core(now);
+    if (never_yields_) return;
+    const bool crowded = yielder.is_crowded(now);
+    if (idle > (crowded ? kCrowdedTime : kYieldingTime)) return sleep(idle);
+    if (!crowded) yielder.offer_core(now);
 }
 
 void Worker::publish_hints(CpuBits cpus, bool streaming) {
