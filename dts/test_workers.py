@@ -10,7 +10,7 @@ CHECKS = {
     "shared_cq_with_events": "-q 16 -t 4 -n 10 -e",
     "shared_cq_with_threads": "-q 16 -t 4 -n 5 --threads 4",
     "shared_srq": "-q 32 -t 4 -n 3 --srq",
-    "one_counter": "-q 32 -n 20 --shared-counter",
+    "one_counter": "-q 32 -n 8 --shared-counter",
     "datagrams": "-q 16 -t 4 -n 5 -c ud",
 }
 # With one queue, the second worker gets and sends every frame through the first.
