@@ -8,7 +8,7 @@ import pytest
 from framework.frames import tshark
 from framework.lab import require
 from framework.process import wait_until
-from framework.rdma_cm import run_cm_pair
+from framework.rdma_cm import listens, wait_rping
 from framework.runner import run_pair, start_pair, wait_pair
 from framework.tree import CHECKOUT
 
@@ -67,9 +67,8 @@ def test_rping_is_exact_under_every_fault(daemon):
     """The connection manager's own frames are hit too."""
     add(daemon, *ONE_PERCENT_EACH)
     common = "-a 127.0.0.1 -C 40 -S 60000 -V"
-    _, client = run_cm_pair(daemon, f"rping -s {common}", daemon, f"rping -c -v {common}")
-    assert client.stdout.count("ping data: rdma-ping-") == 40
-    assert "mismatch" not in client.stderr
+    wait_rping(*start_pair(daemon, f"rping -s {common}", daemon, f"rping -c -v {common}",
+                           lambda: listens(daemon)), rounds=40)
     assert_each_fault_struck(daemon)
 
 
