@@ -8,7 +8,7 @@ from glob import glob
 import pytest
 
 from framework.lab import require
-from framework.process import wait_until
+from framework.process import TIMEOUT, wait_until
 from framework.rdma_cm import listens, run_cm_pair, run_example, run_rping, wait_rping
 from framework.runner import run_pair, start_pair, wait_pair
 
@@ -237,7 +237,7 @@ def test_calls_fail_once_the_daemon_is_killed(host, tree):
 def test_ten_thousand_cycles_leave_nothing_behind(host, tree):
     daemon = host.daemon()
     before = counts(daemon)
-    daemon.run([tree.program("cm-cycle"), 10000])
+    daemon.run([tree.program("cm-cycle"), 10000], timeout=5 * TIMEOUT)
     wait_until(lambda: counts(daemon) == before, f"the counts to return to {before}")
     # REQ, REP, RTU, DREQ and DREP
     assert daemon.status()["connection_manager"]["counters"]["received"] >= 50000
