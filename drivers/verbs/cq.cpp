@@ -72,6 +72,11 @@ void Cq::adopt(const abi::CreateCq::Reply& reply) {
 }
 
 int Cq::poll(int count, ibv_wc* completions, urocedv_wc_info* arrivals) {
+    const int polled = take(count, completions, arrivals);
+    return polled == 0 && idle() ? take(count, completions, arrivals) : polled;
+}
+
+inline int Cq::take(int count, ibv_wc* completions, urocedv_wc_info* arrivals) {
     int polled = 0;
     lock.lock();
     for (const abi::Cqe* entry = nullptr; polled < count && (entry = next()); ++polled) {
@@ -89,7 +94,6 @@ int Cq::poll(int count, ibv_wc* completions, urocedv_wc_info* arrivals) {
     }
     release();
     lock.unlock();
-    if (polled == 0) idle();
     return polled;
 }
 
@@ -109,12 +113,13 @@ void Cq::discard(uint32_t qpn) {
     release();
 }
 
-void Cq::idle() const {
+bool Cq::idle() const {
     is_parents.store(false, std::memory_order_relaxed);
     Waiting& waiting = Waiting::of_this_thread();
-    if (!waiting.has_come_round(this)) return;
+    if (!waiting.has_come_round(this)) return false;
     owner->look_for_daemon();
     waiting.for_completion(owner->workers());
+    return true;
 }
 
 // With the daemon gone, it falls to us to flush what is outstanding.

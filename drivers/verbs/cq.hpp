@@ -59,7 +59,9 @@ struct Cq : ibv_cq_ex {
     }
     int poll(int count, ibv_wc* completions, urocedv_wc_info* arrivals);
     // Without the lock, after a poll that found nothing.
-    void idle() const;
+    // True if it waited, and the caller must look again: a program that takes a stale "empty" for
+    // the truth may go on to a disconnect event, and destroy the QP with its last completions.
+    bool idle() const;
 
     // Takes the lock, and removes a QP's entries.
     void discard(uint32_t qpn);
@@ -91,6 +93,7 @@ struct Cq : ibv_cq_ex {
     mutable std::atomic<bool> is_parents = false;
 
 private:
+    int take(int count, ibv_wc* completions, urocedv_wc_info* arrivals);
     const abi::Cqe& accept(abi::Cqe& entry) {
         Qp* qp = reinterpret_cast<Qp*>(entry.qp_cookie);
         current_id = entry.wr_id;

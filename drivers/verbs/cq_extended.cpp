@@ -24,11 +24,13 @@ int start_poll(ibv_cq_ex* verbs, ibv_poll_cq_attr* attributes) {
     Cq& cq = ours<Cq>(verbs);
     if (attributes && attributes->comp_mask)
         return cq.owner->refuse(EINVAL, "ibv_start_poll: comp_mask is not 0");
-    cq.lock.lock();
-    if (next_poll(verbs) == 0) return 0;
-    end_poll(verbs);
-    cq.idle();
-    return ENOENT;
+    const auto found = [&] {
+        cq.lock.lock();
+        if (next_poll(verbs) == 0) return true;
+        end_poll(verbs);
+        return false;
+    };
+    return found() || (cq.idle() && found()) ? 0 : ENOENT;
 }
 
 template <class Result, auto Field>
