@@ -64,20 +64,17 @@ def test_a_daemon_without_memory_refuses_and_recovers(scene, tree):
     scene.require_newcomer()
 
 
-def test_a_daemon_without_mbufs_waits(make_scene):
-    """Fault rules on the other devices hold on to more frames than the pool has."""
-    others = [f"uroce{index}" for index in range(1, 12)]
-    scene = make_scene("[[device]]\n" * (1 + len(others)))
-    for device in others:
-        scene.daemon.control(f"fault add delay,opcode=write,time=300ms,device={device}")
-    culprits = [scene.culprit("flood", 3, options=["--device", device]) for device in others]
-    wait_until(lambda: any(device["counters"]["tx_waits_for_buffers"]
-                           for device in scene.daemon.status()["devices"]), "an empty pool")
-    scene.daemon.control("fault clear")
-    for culprit in culprits:
-        culprit.finish()
+def test_a_daemon_without_mbufs_waits(make_scene, tree):
+    if tree.sanitized:
+        pytest.skip("a sanitizer must be the first library")
+    scene = make_scene(env={"LD_PRELOAD": tree.program("few-mbufs.so")})
+    culprit = scene.culprit("flood", 4).reach_hold()
+    wait_until(lambda: scene.daemon.device()["counters"]["tx_waits_for_buffers"], "an empty pool")
+    scene.require_newcomer()
+    culprit.finish()
     counters = scene.daemon.device()["counters"]
     assert not any(count for name, count in counters.items() if "overload" in name)
+    assert counters["out_of_sequence"] == 0
 
 
 def test_a_greedy_qp_starves_nobody(scene):

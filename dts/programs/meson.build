@@ -31,3 +31,4 @@ executable('cm-cycle', 'cm_cycle.cpp', dependencies: [base, ibverbs, rdmacm])
 executable('trust-check', 'trust_check/main.cpp', dependencies: [abi, ibverbs, rdmacm, threads],
     override_options: 'optimization=1')
 executable('deny-process-vm', 'deny_process_vm.cpp')
+shared_module('few-mbufs', 'few_mbufs.cpp', name_prefix: '', dependencies: dependency('dl'))
