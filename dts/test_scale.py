@@ -38,8 +38,7 @@ def measure(lab, case, count):
 @pytest.mark.parametrize("case", SIZES)
 def test_cost_grows_no_faster_than_size(lab, tree, case):
     sizes = -(-SIZES[case] // 10), SIZES[case]
-    runs = [[measure(lab, case, size) for size in sizes] for _ in range(3 if FULL_SCALE else 1)]
-    (small_time, small_memory), (time, memory) = (map(min, zip(*each)) for each in zip(*runs))
+    (small_time, small_memory), (time, memory) = (measure(lab, case, size) for size in sizes)
     print(f"{case} {sizes}: {small_time:.3f} and {time:.3f} s, {small_memory} and {memory} bytes,"
           f" {memory // sizes[1]} bytes each")
     if tree.sanitized:
