@@ -97,7 +97,7 @@ void EventLoop::wait(Time deadline) {
     if (count <= 0) return yielder_.offer_core(now);
 
     for (const epoll_event& event : std::span(events).first(count))
-        if (const auto watch = watches_.find(event.data.u64); watch != watches_.end())
+        if (const auto watch = watches_.find(uint64_t{event.data.u64}); watch != watches_.end())
             guarded([task = watch->second] { (*task)(); });
     last_event_ = Clock::now();
 }

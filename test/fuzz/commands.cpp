@@ -40,7 +40,7 @@ uint64_t scratch_address() { return reinterpret_cast<uint64_t>(scratch.data()); 
 class Daemon {
 public:
     Daemon() {
-        for (worker::Worker& worker : workers_) threads_.emplace_back([&] { worker.run(); });
+        for (worker::Worker& worker : workers_) threads_.emplace_back([&] { worker.run(false); });
         threads_.emplace_back([this] { server.run(); });
     }
     Daemon(const Daemon&) = delete;
