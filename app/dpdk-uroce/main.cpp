@@ -12,6 +12,7 @@
 #include <atomic>
 #include <csignal>
 #include <thread>
+#include <tuple>
 
 #include "abi/exit_status.hpp"
 #include "abi/socket.hpp"
@@ -112,11 +113,15 @@ Fd open_capture(const std::string& path) {
     return file;
 }
 
+// Shows ThreadSanitizer, which cannot see EAL's ordering, that the workers have finished.
+std::atomic<unsigned> workers_finished;
+
 int run_worker(void* workers) {
     rte_cpuset_t cpus;
     rte_thread_get_affinity(&cpus);
     const bool cores_to_spare = CPU_COUNT(&cpus) >= static_cast<int>(2 * rte_lcore_count());
     static_cast<std::deque<worker::Worker>*>(workers)->at(rte_lcore_index(-1)).run(cores_to_spare);
+    ++workers_finished;
     return 0;
 }
 
@@ -159,8 +164,7 @@ void serve(Options options) {
     });
     rte_eal_mp_remote_launch(run_worker, &workers, CALL_MAIN);
     rte_eal_mp_wait_lcore();
-    // This also shows ThreadSanitizer, which cannot see EAL's ordering, that they have finished.
-    services.await_workers();
+    std::ignore = workers_finished.load();
 }
 
 }  // namespace
