@@ -16,7 +16,8 @@ using addressing::Settings;
 control::Attachment to_switch(const config::Device& device, uint8_t index, net::Switch& fabric) {
     const Settings bare{.mac = {{0x02, 0x75, 0x72, 0, 0, static_cast<uint8_t>(index + 1)}},
                         .mtu = device.mtu.value_or(Settings().mtu)};
-    if (!device.is_default) return {fabric.attach(), "switch", [bare] { return bare; }};
+    if (!device.is_default)
+        return {fabric.attach(), "switch", [settings = bare] { return Settings(settings); }};
 
     const auto changes = std::make_shared<Fd>(net::watch_netlink());
     const auto mirror_host = [bare, changes] {

@@ -18,7 +18,8 @@ void begin(ibv_qp_ex* verbs, ibv_wr_opcode opcode, uint32_t immediate = 0,
            const abi::SendWqe::Rdma& rdma = {}) {
     Qp& qp = ours<Qp>(verbs);
     SendBuilder builder(qp);
-    if (qp.batch_error || (qp.batch_error = builder.begin(opcode, qp.wr_id, qp.wr_flags))) return;
+    if (!qp.batch_error) qp.batch_error = builder.begin(opcode, qp.wr_id, qp.wr_flags);
+    if (qp.batch_error) return;
     builder.wqe().immediate = immediate;
     builder.wqe().rdma = rdma;
 }

@@ -94,7 +94,7 @@ template <class Command, class Handler>
 std::string run_command(std::string_view request, Handler handler) {
     Command command{};
     if (request.size() != sizeof command) fail(EPROTO, "a command has the wrong size");
-    std::memcpy(&command, request.data(), sizeof command);
+    std::memcpy(&command, request.data(), request.size());
     auto reply = handler(command);
 #if __has_builtin(__builtin_clear_padding)
     // What lies between the fields is the daemon's stack.

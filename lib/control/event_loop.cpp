@@ -19,7 +19,7 @@ constexpr Duration kYieldingTime = 50us;
 
 // One failure must not end the service of everybody else.
 template <class Function>
-void guarded(Function function) {
+void guarded(const Function& function) {
     try {
         function();
     } catch (const std::exception& error) {
