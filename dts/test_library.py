@@ -80,7 +80,7 @@ def test_a_shim_neither_needs_nor_exports_a_cpp_library(tree, name):
     assert not [name for name in exports(shim) if name.startswith(("_Z", "__cxa", "__gxx"))]
 
 
-# GCC's ASan doesn't hold its allocator's locks across a fork, so it is spared the one among threads.
+# GCC's ASan doesn't hold its allocator's locks across a fork, so it skips the one among threads.
 @pytest.mark.parametrize("program, case", [
     *itertools.product(["verbs-processes", "verbs-processes-asan"],
                        ["fork", "exec", "threads", "shared-qp"]),

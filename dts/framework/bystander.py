@@ -53,7 +53,8 @@ class Culprit:
 
     def __init__(self, host: Host, daemon: Daemon, *case: Argument, launcher: Command = (),
                  options: Command = ()) -> None:
-        command = ["uroce", "run", *words(options), "--", host.lab.tree.program("trust-check")]
+        program = host.lab.tree.program("trust-check")
+        command = ["uroce", "run", *words(options), "--", str(program)]
         self.process: LocalProcess = host.start([*words(launcher), *command, *case],
                                                 env=daemon.env, root=daemon.root, stdin=True)
         self._holds = 0
