@@ -6,6 +6,7 @@
 
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
+#include "base/text.hpp"
 #include "base/time.hpp"
 #include "commands.hpp"
 #include "config/text.hpp"
@@ -33,8 +34,7 @@ void capture(const Target& target, const std::string& file, std::optional<double
     if (!to_file && ::isatty(STDOUT_FILENO))
         fail(EINVAL, "name a file, or pipe the capture: uroce capture | wireshark -k -i -");
     abi::Capture request{};
-    if (!target.device.empty())
-        config::parse_device_name(target.device).copy(request.device, sizeof request.device - 1);
+    if (!target.device.empty()) set_text(request.device, config::parse_device_name(target.device));
     std::vector<Fd> stream;
     Fd daemon = target.connect();
     abi::call(daemon.get(), request, {}, &stream);

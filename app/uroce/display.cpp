@@ -6,11 +6,6 @@
 
 namespace uroce::cli {
 
-std::string printable(std::string text) {
-    std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
-    return text;
-}
-
 std::string scaled(double value, std::string_view unit) {
     constexpr std::string_view kPrefixes[] = {"", "k", "M", "G", "T", "P", "E"};
     size_t power = 0;

@@ -5,12 +5,12 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.hpp"
+
 namespace uroce::cli {
 
 using Row = std::vector<std::string>;
 
-// As text that cannot drive a terminal.
-std::string printable(std::string text);
 // With an SI prefix and three digits, such as "9.41 Gb/s" or "283 k".
 std::string scaled(double value, std::string_view unit = "");
 // In aligned columns, under the first row. Empty if there is no other.

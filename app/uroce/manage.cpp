@@ -4,6 +4,7 @@
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "base/text.hpp"
 #include "commands.hpp"
 #include "config/text.hpp"
 #include "environment.hpp"
@@ -15,7 +16,7 @@ namespace {
 template <class Command>
 void send_to_device(const Target& target, Command command) {
     if (const std::string name = target.device_name(); !name.empty())
-        config::parse_device_name(name).copy(command.device, sizeof command.device - 1);
+        set_text(command.device, config::parse_device_name(name));
     abi::call(target.connect().get(), command);
 }
 

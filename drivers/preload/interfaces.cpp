@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "base/text.hpp"
 #include "preload/daemon.hpp"
 #include "shim/interpose.hpp"
 #include "wire/address.hpp"
@@ -61,7 +62,7 @@ void add_if_absent(ifaddrs** list, const wire::Gid& ip, const std::string& name)
     mask.bytes.fill(0xff);
     auto* entry = new Entry{.address = socket_address(ip, ip.is_ipv4()),
                             .netmask = socket_address(mask, ip.is_ipv4())};
-    name.copy(entry->name, sizeof entry->name - 1);
+    set_text(entry->name, name);
     entry->link = {.ifa_name = entry->name,
                    .ifa_flags = IFF_UP | IFF_RUNNING,
                    .ifa_addr = &entry->address.any,

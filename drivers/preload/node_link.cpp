@@ -9,6 +9,7 @@
 
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "base/text.hpp"
 #include "shim/uncancellable.hpp"
 
 namespace uroce::preload {
@@ -27,7 +28,7 @@ public:
     Fd open_channel() {
         abi::OpenCmChannel command{};
         if (const char* device = std::getenv(abi::kDeviceVariable))
-            std::string_view(device).copy(command.device, sizeof command.device - 1);
+            set_text(command.device, device);
         const std::scoped_lock lock(mutex_);
         std::vector<Fd> received;
         exchange(command, {}, &received);

@@ -17,7 +17,7 @@ wire::Envelope read_header(Context& context, const ibv_grh& grh) {
                 .source = wire::Gid::from_bytes(grh.sgid.raw),
                 .destination = wire::Gid::from_bytes(grh.dgid.raw),
                 .traffic_class = static_cast<uint8_t>(wire::load32(bytes) >> 20),
-                .flow_label = wire::load32(bytes) & 0xfffff};
+                .flow_label = wire::load32(bytes) & wire::kFlowLabelMask};
     if (ipv4[0] >> 4 != 4)
         context.reject(EINVAL, "ibv_init_ah_from_wc: the buffer starts with no network header");
     return {.network = wire::NetworkType::ipv4,

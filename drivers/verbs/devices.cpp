@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <list>
 
+#include "base/text.hpp"
 #include "verbs/context.hpp"
 
 namespace uroce::verbs {
@@ -25,12 +26,9 @@ Device& remembered(const std::string& socket, const abi::ListDevices::Device& li
     device.node_type = IBV_NODE_CA;
     device.transport_type = IBV_TRANSPORT_IB;
     std::memcpy(device.name, listed.name, sizeof device.name);
-    const auto set = [](auto& field, const std::string& text) {
-        text.copy(field, sizeof field - 1);
-    };
-    set(device.dev_name, fmt::format("uverbs{}", index));
-    set(device.dev_path, fmt::format("/sys/class/infiniband_verbs/{}", device.dev_name));
-    set(device.ibdev_path, fmt::format("/sys/class/infiniband/{}", device.name));
+    set_text(device.dev_name, fmt::format("uverbs{}", index));
+    set_text(device.dev_path, fmt::format("/sys/class/infiniband_verbs/{}", device.dev_name));
+    set_text(device.ibdev_path, fmt::format("/sys/class/infiniband/{}", device.name));
     return device;
 }
 

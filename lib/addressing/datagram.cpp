@@ -21,12 +21,11 @@ uint16_t message_checksum(const Datagram& datagram, Bytes message) {
 }
 
 bool parse_ipv4(Bytes bytes, Datagram& datagram) {
-    constexpr uint16_t kFragmentBits = 0x3fff;
     if (bytes.size() < kIpv4Size || bytes[0] >> 4 != 4) return false;
     const size_t header_size = (bytes[0] & 0xf) * 4;
     const size_t size = load16(&bytes[2]);
     if (header_size < kIpv4Size || size < header_size || size > bytes.size() ||
-        (load16(&bytes[6]) & kFragmentBits) ||
+        (load16(&bytes[6]) & wire::kIpv4FragmentBits) ||
         checksum_fold(checksum_add(bytes.first(header_size))) != 0)
         return false;
 
@@ -62,12 +61,11 @@ bool parse_ipv6(Bytes bytes, Datagram& datagram) {
 }
 
 std::vector<uint8_t> ipv4_header(const Datagram& datagram) {
-    constexpr uint16_t kDontFragment = 0x4000;
     std::vector<uint8_t> ip(kIpv4Size + (datagram.router_alert ? kIpv4RouterAlert.size() : 0));
     ip[0] = 0x40 | ip.size() / 4;
     ip[1] = datagram.traffic_class;
     store16(&ip[2], ip.size() + datagram.message.size());
-    store16(&ip[6], kDontFragment);
+    store16(&ip[6], wire::kIpv4DontFragment);
     ip[8] = datagram.hop_limit;
     ip[9] = static_cast<uint8_t>(datagram.protocol);
     std::memcpy(&ip[12], datagram.source.ipv4(), 4);

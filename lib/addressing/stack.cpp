@@ -51,7 +51,7 @@ Path make_path(const GidEntry& source, const PathRequest& request,
         .destination = request.destination,
         .traffic_class = request.traffic_class,
         .hop_limit = wire_hop_limit(request),
-        .flow_label = request.flow_label & 0xfffff,
+        .flow_label = request.flow_label & wire::kFlowLabelMask,
         .udp_source_port = request.udp_source_port
                                ? request.udp_source_port
                                : wire::udp_port_from_flow_label(request.flow_label),

@@ -28,6 +28,18 @@ std::string_view text_of(const char (&field)[Size]) {
     return {field, std::find(field, field + Size, '\0')};
 }
 
+// Fills a field that starts as zeroes, and leaves it terminated.
+template <size_t Size>
+void set_text(char (&field)[Size], std::string_view text) {
+    text.copy(field, Size - 1);
+}
+
+// With nothing left that could drive a terminal.
+inline std::string printable(std::string text) {
+    std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
+    return text;
+}
+
 // In quotes, and escaped so that it cannot drive a terminal.
 inline std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
 

@@ -2,13 +2,14 @@
 
 #include "addressing/ip.hpp"
 #include "base/error.hpp"
+#include "wire/numbers.hpp"
 
 namespace uroce::cm {
 
 Endpoint Endpoint::from(const sockaddr_in6& address) {
     if (address.sin6_family == AF_INET6) {
         return {AF_INET6, wire::Gid::from_bytes(&address.sin6_addr), ntohs(address.sin6_port),
-                ntohl(address.sin6_flowinfo) & 0xfffff, address.sin6_scope_id};
+                ntohl(address.sin6_flowinfo) & wire::kFlowLabelMask, address.sin6_scope_id};
     }
     if (address.sin6_family != AF_INET)
         fail(EAFNOSUPPORT, "address family {} is neither IPv4 nor IPv6", address.sin6_family);

@@ -19,7 +19,7 @@ T option_value(const rdma_ucm_set_option& command) {
 // Linux's choice, which spreads connections over UDP source ports.
 uint32_t flow_label_for(const Id& id) {
     return id.local.flow_label ? id.local.flow_label
-                               : (id.local.port * 31U + id.remote.port) & 0xfffff;
+                               : (id.local.port * 31U + id.remote.port) & wire::kFlowLabelMask;
 }
 
 wire::Gid group_gid(wire::Gid group, wire::RoceType type) {

@@ -1,5 +1,6 @@
 #include "control/attributes.hpp"
 
+#include "base/text.hpp"
 #include "control/device.hpp"
 
 namespace uroce::control {
@@ -36,7 +37,7 @@ ibv_device_attr_ex device_attributes(const Device& device) {
 
     ibv_device_attr_ex all{};
     ibv_device_attr& basic = all.orig_attr;
-    std::string_view(UROCE_VERSION).copy(basic.fw_ver, sizeof basic.fw_ver - 1);
+    set_text(basic.fw_ver, UROCE_VERSION);
     basic.node_guid = basic.sys_image_guid = device.guid;
     basic.vendor_id = device.config.vendor_id;
     basic.vendor_part_id = device.config.part_id;

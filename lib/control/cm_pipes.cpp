@@ -6,6 +6,7 @@
 
 #include "abi/cm_commands.hpp"
 #include "base/error.hpp"
+#include "base/pipe.hpp"
 
 namespace uroce::control {
 namespace {
@@ -28,10 +29,7 @@ CmPipes::CmPipes()
 CmPipes::Opened CmPipes::open(Account& account) {
     Account::Claim claim = account.claim_descriptors(1);
     constexpr const char* kAction = "make an event channel";
-    int ends[2];
-    check(::pipe2(ends, O_CLOEXEC | O_NONBLOCK), kAction);
-    Fd read_end(ends[0]);
-    Fd write_end(ends[1]);
+    auto [read_end, write_end] = Pipe::for_bytes(O_NONBLOCK);
     // A user's pipes share an allowance of memory, and rsockets opens a channel per socket.
     ::fcntl(write_end.get(), F_SETPIPE_SZ, kSmallestPipe);
     check(::fchmod(write_end.get(), abi::kCmChannelMode & ~S_IFMT), kAction);

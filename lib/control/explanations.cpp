@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace uroce::control {
 
@@ -47,7 +48,7 @@ void Explanations::Follower::send(abi::Blame blame, std::string_view text) {
 }
 
 void Explanations::add(const Owner& owner, abi::Blame blame, std::string text) {
-    std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
+    text = printable(std::move(text));
     const Time now = Clock::now();
     const std::scoped_lock lock(lock_);
     for (Follower* follower : followers_) follower->offer(owner, blame, text, now);

@@ -16,10 +16,10 @@ abi::ListDevices::Reply handle(Call& call, const abi::ListDevices& request) {
     abi::ListDevices::Reply reply{};
     for (const Device& device : server.devices) {
         abi::ListDevices::Device& entry = reply.devices[reply.count++];
-        device.name().copy(entry.name, sizeof entry.name - 1);
+        set_text(entry.name, device.name());
         entry.guid = device.guid;
     }
-    server.sysfs(request.refresh_counters).copy(reply.sysfs_root, sizeof reply.sysfs_root - 1);
+    set_text(reply.sysfs_root, server.sysfs(request.refresh_counters));
     return reply;
 }
 

@@ -23,11 +23,10 @@ EtherType ether_type(NetworkType network) {
 }
 
 void write_ipv4(uint8_t* ip, const Envelope& envelope) {
-    constexpr uint16_t kDontFragment = 0x4000;
     ip[0] = 0x45;
     ip[1] = envelope.traffic_class;
     store16(ip + 4, envelope.ipv4_id);
-    store16(ip + 6, kDontFragment);
+    store16(ip + 6, kIpv4DontFragment);
     ip[8] = envelope.hop_limit;
     ip[9] = kProtocolUdp;
     std::memcpy(ip + 12, envelope.source.ipv4(), 4);
@@ -35,7 +34,7 @@ void write_ipv4(uint8_t* ip, const Envelope& envelope) {
 }
 
 void write_ipv6(uint8_t* ip, const Envelope& envelope) {
-    store32(ip, 6U << 28 | envelope.traffic_class << 20 | (envelope.flow_label & 0xfffff));
+    store32(ip, 6U << 28 | envelope.traffic_class << 20 | (envelope.flow_label & kFlowLabelMask));
     ip[6] = envelope.network == NetworkType::grh ? kProtocolBth : kProtocolUdp;
     ip[7] = envelope.hop_limit;
     store_raw(ip + 8, envelope.source);

@@ -77,8 +77,10 @@ constexpr Duration rnr_delay_from_code(unsigned code) {
     return std::chrono::microseconds((code % 2 ? 15LL : 10LL) << (code / 2));
 }
 
+inline constexpr uint32_t kFlowLabelMask = 0xfffff;
+
 constexpr uint16_t udp_port_from_flow_label(uint32_t label) {
-    return 0xc000 | ((label & 0x3fff) ^ ((label & 0xfffff) >> 14));
+    return 0xc000 | ((label & 0x3fff) ^ ((label & kFlowLabelMask) >> 14));
 }
 
 // The same at both ends of a connection.
@@ -86,7 +88,7 @@ constexpr uint32_t flow_label_from_qpns(Qpn a, Qpn b) {
     uint64_t product = uint64_t{value(a)} * value(b);
     product ^= product >> 20;
     product ^= product >> 40;
-    return product & 0xfffff;
+    return product & kFlowLabelMask;
 }
 
 }  // namespace uroce::wire

@@ -22,6 +22,8 @@ enum class EtherType : uint16_t {
 inline constexpr uint16_t kRoceUdpPort = 4791;
 inline constexpr uint8_t kProtocolUdp = 17;
 inline constexpr uint8_t kProtocolBth = 0x1b;
+inline constexpr uint16_t kIpv4DontFragment = 0x4000;
+inline constexpr uint16_t kIpv4FragmentBits = 0x3fff;
 inline constexpr size_t kEthernetSize = 14;
 inline constexpr size_t kVlanTagSize = 4;
 inline constexpr size_t kIpv4Size = 20;

@@ -20,9 +20,8 @@ struct Reader {
 };
 
 Parsed parse_ipv4(Bytes bytes, Packet& packet) {
-    constexpr uint16_t kFragmentBits = 0x3fff;
     if (bytes.size() < kIpv4Size + kUdpSize || bytes[0] != 0x45 || bytes[9] != kProtocolUdp ||
-        (load16(&bytes[6]) & kFragmentBits) || load16(&bytes[kIpv4Size + 2]) != kRoceUdpPort)
+        (load16(&bytes[6]) & kIpv4FragmentBits) || load16(&bytes[kIpv4Size + 2]) != kRoceUdpPort)
         return Parsed::other_protocol;
     const size_t size = load16(&bytes[2]);
     if (size > bytes.size() || checksum_fold(checksum_add(bytes.first(kIpv4Size))) != 0)
@@ -55,7 +54,7 @@ Parsed parse_ipv6(Bytes bytes, NetworkType network, Packet& packet) {
     Envelope& envelope = packet.envelope;
     envelope.network = network;
     envelope.traffic_class = first_word >> 20;
-    envelope.flow_label = first_word & 0xfffff;
+    envelope.flow_label = first_word & kFlowLabelMask;
     envelope.ipv4_id = 0;
     envelope.hop_limit = bytes[7];
     envelope.source = Gid::from_bytes(&bytes[8]);

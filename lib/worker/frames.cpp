@@ -72,12 +72,12 @@ FrameRing::~FrameRing() {
 }
 
 // ThreadSanitizer would take the volatile indices inside DPDK's ring for races.
-[[gnu::no_sanitize("thread")]] bool FrameRing::push(rte_mbuf* frame) {
+[[gnu::no_sanitize_thread]] bool FrameRing::push(rte_mbuf* frame) {
     given_away({&frame, 1});
     return rte_ring_enqueue(ring_, frame) == 0;
 }
 
-[[gnu::no_sanitize("thread")]] size_t FrameRing::pop(std::span<rte_mbuf*> frames) {
+[[gnu::no_sanitize_thread]] size_t FrameRing::pop(std::span<rte_mbuf*> frames) {
     const size_t count = rte_ring_sc_dequeue_burst(ring_, reinterpret_cast<void**>(frames.data()),
                                                    frames.size(), nullptr);
     taken_over(frames.first(count));

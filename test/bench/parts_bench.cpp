@@ -1,8 +1,11 @@
 // The parts that every frame or work request passes through. The argument is the payload's size.
 #include <benchmark/benchmark.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <memory>
+#include <vector>
 
 #include "abi/rings.hpp"
 #include "wire/icrc.hpp"
@@ -51,6 +54,21 @@ void icrc(benchmark::State& state) {
     state.SetBytesProcessed(state.iterations() * int64_t(draft.datagram.size()));
 }
 BENCHMARK(icrc)->Arg(8)->Arg(256)->Arg(1024)->Arg(4096);
+
+// One call that writes 64 separate pieces of that size to a process's memory.
+void process_vm(benchmark::State& state) {
+    constexpr size_t kPieces = 64;
+    const size_t size = state.range();
+    std::vector<uint8_t> from(size);
+    std::vector<uint8_t> to(size);
+    const std::vector<iovec> local(kPieces, {from.data(), size});
+    const std::vector<iovec> remote(kPieces, {to.data(), size});
+    const pid_t self = ::getpid();
+    for ([[maybe_unused]] auto step : state)
+        ::process_vm_writev(self, local.data(), kPieces, remote.data(), kPieces, 0);
+    state.SetItemsProcessed(state.iterations() * int64_t{kPieces});
+}
+BENCHMARK(process_vm)->Arg(8)->Arg(65536);
 
 // One work request in and out of a send queue, on one core.
 void ring(benchmark::State& state) {
