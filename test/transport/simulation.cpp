@@ -144,6 +144,7 @@ private:
     unsigned marking_ = dice_.pick({0, 0, 0, 10});
     unsigned eagerness_ = dice_.pick({5, 50, 100});  // to post receives
     std::unordered_map<uint64_t, unsigned> losses_;
+    std::unordered_map<uint64_t, unsigned> lost_in_a_row_;
 };
 
 Simulation::Simulation(uint64_t seed) : dice_(seed) {
@@ -281,11 +282,14 @@ Sges Simulation::scatter(Side& side, uint32_t size) {
 
 std::vector<Duration> Simulation::carry(Frame& frame, const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
-    // Losing one PSN too often would rightly end the connection.
-    const uint64_t identity = uint64_t{value(headers.destination_qp)} << 32 |
-                              wire::describe(headers.opcode).is_response() << 24 |
-                              headers.psn.value();
-    if (dice_.percent(loss_) && ++losses_[identity] <= 2) return {};
+    // Losing one PSN too often would rightly end the connection. So would losing every answer.
+    const bool is_answer = wire::describe(headers.opcode).is_response();
+    const uint64_t direction = uint64_t{value(headers.destination_qp)} << 1 | is_answer;
+    unsigned& lost_in_a_row = lost_in_a_row_[direction];
+    if (dice_.percent(loss_) && ++losses_[direction << 24 | headers.psn.value()] <= 2 &&
+        (!is_answer || ++lost_in_a_row <= 3))
+        return {};
+    lost_in_a_row = 0;
     if (dice_.percent(marking_)) wire::mark_congestion(frame);
 
     std::vector<Duration> delays{Network::kLatency};
