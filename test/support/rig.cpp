@@ -34,6 +34,12 @@ transport::RaiseEvent record_in(Events& events) {
     return [&events](ibv_event_type event) { events.push_back(event); };
 }
 
+// Dma reads across the small gap between two buffers, which AddressSanitizer would object to.
+[[gnu::no_sanitize_address]] void read_like_the_kernel(uint8_t* to, const uint8_t* from,
+                                                       size_t size) {
+    for (size_t i = 0; i < size; ++i) to[i] = from[i];
+}
+
 }  // namespace
 
 size_t LocalMemory::transfer(memory::Direction direction, std::span<const iovec> local,
@@ -46,9 +52,11 @@ size_t LocalMemory::transfer(memory::Direction direction, std::span<const iovec>
             const auto address = reinterpret_cast<uint64_t>(theirs);
             if (address < hole_.addr + hole_.length && hole_.addr < address + ours->iov_len)
                 return moved;
-            const bool reading = direction == memory::Direction::read;
-            std::memcpy(reading ? ours->iov_base : theirs, reading ? theirs : ours->iov_base,
-                        ours->iov_len);
+            if (direction == memory::Direction::read) {
+                read_like_the_kernel(static_cast<uint8_t*>(ours->iov_base), theirs, ours->iov_len);
+            } else {
+                std::memcpy(theirs, ours->iov_base, ours->iov_len);
+            }
             moved += ours->iov_len;
         }
     }
