@@ -12,7 +12,9 @@ namespace {
 constexpr uint32_t kSeed = ~0xdebb20e3U;
 
 // Covers every variable field. A multiple of 16, which is what the CRC folds fastest.
-constexpr size_t kHeadSize = 64;
+constexpr size_t kMaskedSize = 64;
+// A datagram up to this size is copied whole, which costs less than a second call.
+constexpr size_t kHeadSize = 128;
 using Head = std::array<uint8_t, kHeadSize>;
 
 // The bits that routers and switches may change, which count as ones.
@@ -36,27 +38,26 @@ constexpr Head variable_bits(NetworkType network) {
 constexpr std::array kMasks{variable_bits(NetworkType::grh), variable_bits(NetworkType::ipv6),
                             variable_bits(NetworkType::ipv4)};
 
-template <size_t Size>
+using Block [[gnu::vector_size(16)]] = uint8_t;
+
+template <class Word>
 void copy_masked(uint8_t* to, const uint8_t* from, const uint8_t* mask) {
-    auto block = load_raw<std::array<uint8_t, Size>>(from);
-    for (size_t i = 0; i < Size; ++i) block[i] |= mask[i];
-    store_raw(to, block);
+    store_raw<Word>(to, load_raw<Word>(from) | load_raw<Word>(mask));
 }
 
 }  // namespace
 
 uint32_t compute_icrc(Bytes datagram, NetworkType network) {
     const size_t covered = datagram.size() - kIcrcSize;
-    const size_t head_size = std::min(covered, kHeadSize);
+    const size_t head_size = covered <= kHeadSize ? covered : kMaskedSize;
     const Head& mask = kMasks[static_cast<size_t>(network)];
 
     // Block by block, so that each of the CRC's loads finds one whole store.
-    constexpr size_t kBlock = 16;
     alignas(kHeadSize) Head head;
     size_t at = 0;
-    for (; at + kBlock <= head_size; at += kBlock)
-        copy_masked<kBlock>(&head[at], &datagram[at], &mask[at]);
-    for (; at + 4 <= head_size; at += 4) copy_masked<4>(&head[at], &datagram[at], &mask[at]);
+    for (; at + sizeof(Block) <= head_size; at += sizeof(Block))
+        copy_masked<Block>(&head[at], &datagram[at], &mask[at]);
+    for (; at + 4 <= head_size; at += 4) copy_masked<uint32_t>(&head[at], &datagram[at], &mask[at]);
     for (; at < head_size; ++at) head[at] = datagram[at] | mask[at];
 
     const uint32_t crc = crc32_gzip_refl(kSeed, head.data(), head_size);
