@@ -11,7 +11,10 @@ cpp = meson.get_compiler('cpp')
 add_project_arguments(
     '-DUROCE_VERSION="@0@"'.format(meson.project_version()),
     '-Wno-missing-field-initializers',
-    cpp.get_supported_arguments('-mprfchw', '-Wno-subobject-linkage'),
+    # These run on any x86-64. Generic tuning clears each packet's small structures with a slow
+    # `rep stos`.
+    cpp.get_supported_arguments('-mprfchw', '-mtune=znver2'),
+    cpp.get_supported_arguments('-Wno-subobject-linkage'),
     language: 'cpp',
 )
 if get_option('fuzz')
