@@ -34,9 +34,10 @@ transport::RaiseEvent record_in(Events& events) {
     return [&events](ibv_event_type event) { events.push_back(event); };
 }
 
-// Dma reads across the small gap between two buffers, which AddressSanitizer would object to.
-[[gnu::no_sanitize_address]] void read_like_the_kernel(uint8_t* to, const uint8_t* from,
-                                                       size_t size) {
+// Dma reads across the small gap between two buffers, which the sanitizers would object to.
+[[gnu::no_sanitize_address, gnu::no_sanitize_thread]] void read_like_the_kernel(uint8_t* to,
+                                                                                const uint8_t* from,
+                                                                                size_t size) {
     for (size_t i = 0; i < size; ++i) to[i] = from[i];
 }
 
