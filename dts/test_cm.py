@@ -175,10 +175,11 @@ def test_qperf(nic):
 
 @pytest.mark.parametrize("verb", ["write", "read", "send"])
 def test_fio(nic, verb):
+    """fio has no flow control and no RNR retries, so the server posts all its receives at once."""
     require("fio")
     common = "fio --name=rdma --ioengine=rdma --port=8998 --bs=64k --size=4m --output-format=json"
     _, client = run_cm_pair(
-        nic, f"{common} --rw=read --iodepth=16",
+        nic, f"{common} --rw=read --iodepth=128",
         nic, f"{common} --rw=write --iodepth=1 --hostname={LOOPBACK} --verb={verb}")
     job = json.loads(client.stdout[client.stdout.index("{"):])["jobs"][0]
     assert (job["error"], job["write"]["io_bytes"]) == (0, 4 << 20)
