@@ -217,7 +217,10 @@ private:
     // Shorter than a command that registers memory, or that changes the device for later runs.
     bool give_noise(Input& input) {
         const std::vector<uint8_t> bytes = input.bytes(16);
-        return send(input, abi::Op{input.mostly(input.below(40))}, std::as_bytes(std::span(bytes)));
+        abi::Op op{input.mostly(input.below(40))};
+        // A Hold rightly keeps its session until the process ends, which this one never does.
+        if (op == abi::Op::hold) op = abi::Op::list_devices;
+        return send(input, op, std::as_bytes(std::span(bytes)));
     }
 
     bool send(Input& input, abi::Op op, std::span<const std::byte> body) try {
