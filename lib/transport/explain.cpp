@@ -10,15 +10,14 @@ namespace uroce::transport::explain {
 namespace {
 
 using abi::Blame;
-using fmt::format;
 using std::string;
 using wire::Kind;
 
 template <class... Args>
 void tell(QpContext& qp, Blame blame, fmt::format_string<Args...> text, Args&&... args) {
     if (!qp.setup.explain) return;
-    qp.setup.explain(
-        blame, format("QP {}: {}", qp.setup.number, format(text, std::forward<Args>(args)...)));
+    qp.setup.explain(blame, fmt::format("QP {}: {}", qp.setup.number,
+                                        fmt::format(text, std::forward<Args>(args)...)));
 }
 
 // Each cause once a second for a QP, so that the rest of a long message can't bury its first error.
@@ -73,39 +72,40 @@ RemoteRight right_for(Kind kind) {
 
 string place(const wire::Gid& address, const wire::Envelope& envelope) {
     const wire::VlanId vlan = envelope.ethernet.vlan;
-    return address.to_string() + (vlan.tagged() ? format(" on VLAN {}", vlan.value()) : "") +
+    return address.to_string() + (vlan.tagged() ? fmt::format(" on VLAN {}", vlan.value()) : "") +
            (envelope.network == wire::NetworkType::grh ? " by RoCE v1" : "");
 }
 
 string peer(const QpContext& qp) {
-    return format("QP {} at {}", qp.attributes.dest_qp_num,
-                  place(qp.path.envelope.destination, qp.path.envelope));
+    return fmt::format("QP {} at {}", qp.attributes.dest_qp_num,
+                       place(qp.path.envelope.destination, qp.path.envelope));
 }
 
 string describe(const wire::Packet& packet) {
     const wire::Headers& headers = packet.headers;
-    return format("{} (opcode {:#04x}, PSN {}) from {}",
-                  name_of(wire::describe(headers.opcode).kind),
-                  static_cast<unsigned>(headers.opcode), headers.psn.value(),
-                  place(packet.envelope.source, packet.envelope));
+    return fmt::format("{} (opcode {:#04x}, PSN {}) from {}",
+                       name_of(wire::describe(headers.opcode).kind),
+                       static_cast<unsigned>(headers.opcode), headers.psn.value(),
+                       place(packet.envelope.source, packet.envelope));
 }
 
 string describe(const RemoteAccess& access) {
-    return format("{} of {} bytes at {:#x}", name_of(access.kind), access.length, access.address);
+    return fmt::format("{} of {} bytes at {:#x}", name_of(access.kind), access.length,
+                       access.address);
 }
 
 string describe(const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
     const Kind kind = request.verb->kind;
-    if (kind == Kind::send) return format("SEND of {} bytes", wqe.length);
-    return format("{} with R_Key {:#x}", describe({kind, 0, wqe.rdma.address, wqe.length}),
-                  wqe.rdma.rkey);
+    if (kind == Kind::send) return fmt::format("SEND of {} bytes", wqe.length);
+    return fmt::format("{} with R_Key {:#x}", describe({kind, 0, wqe.rdma.address, wqe.length}),
+                       wqe.rdma.rkey);
 }
 
 string denial(const QpContext& qp, const memory::Accessor& who, const RemoteAccess& access) {
-    return format("{} {}", describe(access),
-                  qp.env.tables.keys.why_denied(who, access.rkey, access.address, access.length,
-                                                right_for(access.kind).bit));
+    return fmt::format("{} {}", describe(access),
+                       qp.env.tables.keys.why_denied(who, access.rkey, access.address,
+                                                     access.length, right_for(access.kind).bit));
 }
 
 // The first SGE that is at fault, or else how much they all hold.
@@ -115,28 +115,29 @@ string fault_in(const QpContext& qp, const memory::Accessor& who, ScatterList li
     for (uint32_t i = 0; i < list.count; ++i) {
         const ibv_sge sge = list[i];
         if (sge.length > 0 && !keys.translate(who, sge.lkey, sge.addr, sge.length, right))
-            return format("SGE {} of {} bytes at {:#x} {}", i, sge.length, sge.addr,
-                          keys.why_denied(who, sge.lkey, sge.addr, sge.length, right));
+            return fmt::format("SGE {} of {} bytes at {:#x} {}", i, sge.length, sge.addr,
+                               keys.why_denied(who, sge.lkey, sge.addr, sge.length, right));
     }
-    return format("its SGEs hold {} bytes", list.size());
+    return fmt::format("its SGEs hold {} bytes", list.size());
 }
 
 string why_dropped(const QpContext& qp, Counter reason, const wire::Packet& packet) {
     const wire::Envelope& path = qp.path.envelope;
     switch (reason) {
     case Counter::rx_drop_wrong_service:
-        return format("this {} QP takes no such opcode", name_of(qp.service));
+        return fmt::format("this {} QP takes no such opcode", name_of(qp.service));
     case Counter::rx_drop_qp_not_ready:
-        return format("the QP is in state {}", transport::name_of(qp.state()));
+        return fmt::format("the QP is in state {}", transport::name_of(qp.state()));
     case Counter::rx_drop_pkey:
-        return format("its P_Key is {:#x}, not {:#x}", packet.headers.pkey, wire::kDefaultPkey);
+        return fmt::format("its P_Key is {:#x}, not {:#x}", packet.headers.pkey,
+                           wire::kDefaultPkey);
     case Counter::rx_drop_qkey:
-        return format("its Q_Key is {:#x}, and the QP's is {:#x}", packet.headers.qkey,
-                      qp.attributes.qkey);
+        return fmt::format("its Q_Key is {:#x}, and the QP's is {:#x}", packet.headers.qkey,
+                           qp.attributes.qkey);
     case Counter::rx_drop_wrong_path:
-        return format("it went to {}, and the QP's path is from {} to {}",
-                      packet.envelope.destination.to_string(), place(path.destination, path),
-                      path.source.to_string());
+        return fmt::format("it went to {}, and the QP's path is from {} to {}",
+                           packet.envelope.destination.to_string(), place(path.destination, path),
+                           path.source.to_string());
     case Counter::duplicate_request: return "it repeats no READ or atomic that is remembered";
     default: return "no request awaits that PSN";
     }
@@ -156,36 +157,40 @@ string why_refused(const QpContext& qp, Verdict verdict, const wire::Packet& pac
     case Verdict::no_receive: return "no receive is posted";
     case Verdict::out_of_order:
         if (message.kind == Kind::unknown) return "it continues a message that has not begun";
-        return format("a {} is still unfinished", name_of(message.kind));
+        return fmt::format("a {} is still unfinished", name_of(message.kind));
     case Verdict::wrong_size:
         if (info.has(wire::kReth) && headers.length > wire::kMaxMessage)
-            return format("its length of {} bytes is above {}", headers.length, wire::kMaxMessage);
-        return format("it carries {} bytes, and the path MTU is {}", packet.payload.size(),
-                      qp.mtu().bytes());
+            return fmt::format("its length of {} bytes is above {}", headers.length,
+                               wire::kMaxMessage);
+        return fmt::format("it carries {} bytes, and the path MTU is {}", packet.payload.size(),
+                           qp.mtu().bytes());
     case Verdict::wrong_length:
-        return format("its {} bytes do not add up to a {}", packet.payload.size(),
-                      describe(access));
+        return fmt::format("its {} bytes do not add up to a {}", packet.payload.size(),
+                           describe(access));
     case Verdict::unknown_srq:
-        return format("the QP's XRC domain has no SRQ {}", headers.srq_number);
-    case Verdict::not_enabled: return format("qp_access_flags lacks {}", right_for(info.kind).name);
-    case Verdict::misaligned: return format("address {:#x} is not 8-byte aligned", headers.address);
+        return fmt::format("the QP's XRC domain has no SRQ {}", headers.srq_number);
+    case Verdict::not_enabled:
+        return fmt::format("qp_access_flags lacks {}", right_for(info.kind).name);
+    case Verdict::misaligned:
+        return fmt::format("address {:#x} is not 8-byte aligned", headers.address);
     case Verdict::too_many_reads:
-        return format("more READs and atomics are outstanding than max_dest_rd_atomic, which is {}",
-                      qp.attributes.max_dest_rd_atomic);
+        return fmt::format(
+            "more READs and atomics are outstanding than max_dest_rd_atomic, which is {}",
+            qp.attributes.max_dest_rd_atomic);
     case Verdict::access_denied: return denial(qp, receiver.accessor(), access);
     case Verdict::cannot_invalidate:
         return "its invalidation " +
                qp.env.tables.keys.why_not_invalidated(receiver.accessor(), headers.rkey);
     case Verdict::receive_too_short:
-        return format(
+        return fmt::format(
             "it needs {}{} bytes{}, and receive {:#x} holds {}",
             info.has(wire::kLast) ? "" : "more than ",
             info.has(wire::kDeth) ? wire::kGrhSize + packet.payload.size() : receiver.filled(),
             info.has(wire::kDeth) ? " with its 40-byte header" : "", receive.wqe.wr_id,
             receive.list().size());
     case Verdict::receive_unreachable:
-        return format("in receive {:#x}, {}", receive.wqe.wr_id,
-                      fault_in(qp, receiver.owner(), receive.list(), IBV_ACCESS_LOCAL_WRITE));
+        return fmt::format("in receive {:#x}, {}", receive.wqe.wr_id,
+                           fault_in(qp, receiver.owner(), receive.list(), IBV_ACCESS_LOCAL_WRITE));
     default: return "the device does not support it";
     }
 }
