@@ -96,7 +96,6 @@ void Context::resume_child() {
     resume_parent();
     Registry::get().disown_all();
     for (Context* context : all_contexts()) {
-        for (Cq* cq : context->cqs) cq->is_parents = true;
         if (status_of([&] { context->rejoin(); }) != 0) context->mark_dead();
     }
 }
@@ -131,7 +130,7 @@ abi::Destroy::Reply Context::destroy(abi::Handle handle) {
     } catch (const Error&) {
         if (!is_dead()) throw;
     }
-    return {.payloads_carried = true};
+    return {};
 }
 
 uint8_t* Context::map(abi::Location location) {
@@ -170,6 +169,14 @@ int Context::report(int error, fmt::string_view format, fmt::format_args args) {
         call(request);
     });
     return errno = error;
+}
+
+bool Context::wait_after_empty_poll(const void* cq) {
+    Waiting& waiting = Waiting::of_this_thread();
+    if (!waiting.has_come_round(cq)) return false;
+    look_for_daemon();
+    waiting.for_completion(workers());
+    return true;
 }
 
 void Context::look_for_daemon() {

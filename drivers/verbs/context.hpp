@@ -87,13 +87,18 @@ public:
 
     bool is_dead() const { return dead_.load(std::memory_order_relaxed); }
     void mark_dead() { dead_ = true; }
-    // Cheap enough for every idle poll.
-    void look_for_daemon();
+    // True if it waited, and the caller must look again.
+    bool wait_after_empty_poll(const void* cq);
+
+    // Copies a small message out of its completion, which is being polled.
+    void scatter(const abi::Cqe& entry) {
+        std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
+    }
+    // Where a post may read these bytes by itself, or null if it must leave that to the worker.
+    const uint8_t* find_readable(const ibv_sge& sge) const { return readable.find(sge); }
 
     ReadableRegions readable;
     std::atomic<bool> fatal_reported = false;
-    std::mutex cqs_lock;
-    std::set<Cq*> cqs;
 
 private:
     static void prepare_fork();
@@ -103,7 +108,8 @@ private:
     std::vector<Fd> exchange(abi::Op op, std::span<const std::byte> request,
                              std::span<const int> sent, std::span<std::byte> reply);
     // In the order in which they may be taken.
-    std::array<std::mutex*, 3> locks() { return {&cqs_lock, &chunks_lock_, &command_lock_}; }
+    std::array<std::mutex*, 2> locks() { return {&chunks_lock_, &command_lock_}; }
+    void look_for_daemon();
     Fd connect();
     void rejoin();
     int report(int error, fmt::string_view format, fmt::format_args args);

@@ -1,7 +1,6 @@
 #include "verbs/cq.hpp"
 
-#include <sys/uio.h>
-
+#include "verbs/channel.hpp"
 #include "wire/address.hpp"
 
 namespace uroce::verbs {
@@ -42,21 +41,9 @@ ibv_cq_ex* create_cq(ibv_context* verbs, ibv_cq_init_attr_ex* attributes) {
         cq->adopt(reply);
         add_extended_ops(*cq);
 
-        const std::scoped_lock lock(context.cqs_lock);
-        context.cqs.insert(cq.get());
-        if (channel) ++channel->refcnt;
+        if (channel) ours<CompletionChannel>(channel).attach(*cq);
         return cq.release();
     });
-}
-
-// A program that is tearing down may have unmapped the buffer by a system call of its own, as UCX
-// does. So the kernel makes this copy, where that is allowed.
-void deliver_unpolled_payload(abi::Cqe& entry) {
-    if (!(entry.flags & abi::kCqeCarriesPayload)) return;
-    const iovec from{entry.payload, entry.byte_len};
-    const iovec to{reinterpret_cast<void*>(entry.payload_address), entry.byte_len};
-    if (::process_vm_writev(::getpid(), &from, 1, &to, 1, 0) < 0 && errno != EFAULT)
-        Cq::deliver_payload(entry);
 }
 
 }  // namespace
@@ -102,8 +89,6 @@ void Cq::discard(uint32_t qpn) {
     const std::scoped_lock guard(lock);
     for (Feed& feed : std::span(feeds).first(feed_count)) {
         feed.produced = feed.ring.header().produced;
-        for (uint32_t index = feed.consumed; index != feed.produced; ++index)
-            if (feed.at(index).qpn == qpn) deliver_unpolled_payload(feed.at(index));
         uint32_t kept_from = feed.produced;
         for (uint32_t index = feed.produced; index-- != feed.consumed;)
             if (feed.at(index).qpn != qpn) feed.at(--kept_from) = feed.at(index);
@@ -111,15 +96,6 @@ void Cq::discard(uint32_t qpn) {
     }
     unreleased = true;
     release();
-}
-
-bool Cq::idle() const {
-    is_parents.store(false, std::memory_order_relaxed);
-    Waiting& waiting = Waiting::of_this_thread();
-    if (!waiting.has_come_round(this)) return false;
-    owner->look_for_daemon();
-    waiting.for_completion(owner->workers());
-    return true;
 }
 
 // With the daemon gone, it falls to us to flush what is outstanding.
@@ -159,20 +135,6 @@ void read_arrival(const abi::Cqe& entry, urocedv_wc_info& info) {
     std::memcpy(info.smac, entry.source_mac, sizeof info.smac);
 }
 
-void settle_payloads(Context& context, uint64_t gone_from, uint64_t gone_to) {
-    const std::scoped_lock lock(context.cqs_lock);
-    for (Cq* cq : context.cqs) {
-        if (cq->is_parents) continue;
-        cq->for_each_waiting([&](abi::Cqe& entry) {
-            if (!(entry.flags & abi::kCqeCarriesPayload)) return;
-            if (entry.payload_address >= gone_to ||
-                entry.payload_address + entry.byte_len <= gone_from)
-                deliver_unpolled_payload(entry);
-            entry.flags &= ~abi::kCqeCarriesPayload;
-        });
-    }
-}
-
 void add_cq_ops(Context& context) {
     context.create_cq_ex = create_cq;
     context.context.ops.poll_cq = [](ibv_cq* cq, int count, ibv_wc* completions) {
@@ -207,14 +169,8 @@ UROCE_VERB int ibv_resize_cq(ibv_cq* verbs, int entries) {
 UROCE_VERB int ibv_destroy_cq(ibv_cq* verbs) {
     return status_of([&] {
         Cq& cq = ours<Cq>(verbs);
-        Context& context = *cq.owner;
-        // Once the daemon has freed the rings, nobody may look through them.
-        std::unique_lock lock(context.cqs_lock);
-        const abi::Destroy::Reply read = context.destroy(cq.handle);
-        context.cqs.erase(&cq);
-        if (cq.channel) --cq.channel->refcnt;
-        lock.unlock();
-
+        const abi::Destroy::Reply read = cq.owner->destroy(cq.handle);
+        if (cq.channel) ours<CompletionChannel>(cq.channel).detach(cq);
         await_acknowledgements(cq.mutex, cq.cond, cq.comp_events_completed, read.completion_events);
         await_acknowledgements(cq.mutex, cq.cond, cq.async_events_completed, read.async_events);
         delete &cq;

@@ -11,12 +11,6 @@
 
 namespace uroce::verbs {
 
-struct CompletionChannel : ibv_comp_channel {
-    using Base = ibv_comp_channel;
-    abi::Handle handle = 0;
-    Fd descriptor;
-};
-
 struct Cq : ibv_cq_ex {
     using Base = ibv_cq_ex;
 
@@ -61,25 +55,12 @@ struct Cq : ibv_cq_ex {
     // Without the lock, after a poll that found nothing.
     // True if it waited, and the caller must look again: a program that takes a stale "empty" for
     // the truth may go on to a disconnect event, and destroy the QP with its last completions.
-    bool idle() const;
+    bool idle() const { return owner->wait_after_empty_poll(this); }
 
     // Takes the lock, and removes a QP's entries.
     void discard(uint32_t qpn);
-    // Takes the lock, and visits the entries that have yet to be polled.
-    template <class Visit>
-    void for_each_waiting(Visit visit) {
-        const std::scoped_lock guard(lock);
-        for (const Feed& feed : std::span(feeds).first(feed_count))
-            for (uint32_t index = feed.consumed, end = feed.ring.header().produced; index != end;)
-                visit(feed.at(index++));
-    }
-    static void deliver_payload(abi::Cqe& entry) {
-        if (!(entry.flags & abi::kCqeCarriesPayload)) return;
-        std::memcpy(reinterpret_cast<void*>(entry.payload_address), entry.payload, entry.byte_len);
-    }
-
     Context* owner = nullptr;
-    SpinLock lock;
+    QueueLock lock;
     unsigned feed_count = 0;
     unsigned turn = 0;
     bool unreleased = false;
@@ -88,9 +69,6 @@ struct Cq : ibv_cq_ex {
     abi::CqHeader* header = nullptr;
     std::array<Feed, abi::kMaxWorkers> feeds;
     std::set<Qp*> qps;
-    bool had_last_event = false;
-    // From a fork until the child uses it. The parent may poll it or destroy it meanwhile.
-    mutable std::atomic<bool> is_parents = false;
 
 private:
     int take(int count, ibv_wc* completions, urocedv_wc_info* arrivals);
@@ -101,7 +79,7 @@ private:
             current_id = qp->wr_ids[entry.wr_id & (qp->sends.capacity() - 1)];
             qp->sends_freed.store(entry.wr_id + 1, std::memory_order_release);
         } else {
-            deliver_payload(entry);
+            if (entry.flags & abi::kCqeCarriesPayload) owner->scatter(entry);
             if (qp) qp->receives.freed.store(qp->receives.freed + 1, std::memory_order_release);
         }
         return entry;
@@ -114,9 +92,5 @@ private:
 uint8_t service_level(const abi::Cqe& entry);
 void read_arrival(const abi::Cqe& entry, urocedv_wc_info& info);
 void add_extended_ops(Cq& cq);
-
-// Completions that have yet to be polled may owe the program's memory their bytes. This pays them
-// now, apart from those within the range, whose memory has gone.
-void settle_payloads(Context& context, uint64_t gone_from = 0, uint64_t gone_to = 0);
 
 }  // namespace uroce::verbs

@@ -1,4 +1,5 @@
 // Completion channels and async events.
+#include "verbs/channel.hpp"
 #include "verbs/cq.hpp"
 
 namespace uroce::verbs {
@@ -23,12 +24,11 @@ Subject subject_of(ibv_event_type type) {
     }
 }
 
-// With the daemon gone, each CQ gets a last event, so that its flushed completions are seen.
-Cq* last_event(Context& context, const ibv_comp_channel* channel) {
-    context.mark_dead();
-    const std::scoped_lock lock(context.cqs_lock);
-    for (Cq* cq : context.cqs)
-        if (cq->channel == channel && !std::exchange(cq->had_last_event, true)) return cq;
+Cq* last_event(CompletionChannel& channel) {
+    Context::of(channel.context).mark_dead();
+    const std::scoped_lock lock(channel.lock);
+    std::set<Cq*>& owed = channel.owed_last_event;
+    if (!owed.empty()) return owed.extract(owed.begin()).value();
     errno = EIO;
     return nullptr;
 }
@@ -58,7 +58,7 @@ UROCE_VERB int ibv_destroy_comp_channel(ibv_comp_channel* verbs) {
 UROCE_VERB int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** verbs, void** cq_context) {
     abi::Event event{};
     const Read result = read_event(channel->fd, event);
-    Cq* cq = result == Read::daemon_gone ? last_event(Context::of(channel->context), channel)
+    Cq* cq = result == Read::daemon_gone ? last_event(ours<CompletionChannel>(channel))
                                          : reinterpret_cast<Cq*>(event.cookie);
     if (!cq) return -1;
     *verbs = cq->verbs();

@@ -31,10 +31,9 @@ struct Region : ibv_mr {
         Context::of(context).readable.add(
             lkey, defined.access & IBV_ACCESS_ZERO_BASED ? 0 : defined.iova, length, addr);
     }
-    void lose_effect(bool payloads_carried) const {
+    void lose_effect() const {
         Context::of(context).readable.remove(lkey);
         Registry::get().remove(*this);
-        if (payloads_carried) settle_payloads(Context::of(context));
     }
 
     abi::RegisterRegion definition{};
@@ -217,7 +216,8 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
         const Fd file = check_memory(context, wanted);
         const abi::ReregisterRegion request{region.handle, wanted,
                                             !(flags & IBV_REREG_MR_CHANGE_TRANSLATION)};
-        region.lose_effect(call_with(context, request, file).payloads_carried);
+        call_with(context, request, file);
+        region.lose_effect();
         region.take_effect(pd, wanted);
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;
@@ -226,7 +226,8 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
 UROCE_VERB int ibv_dereg_mr(ibv_mr* verbs) {
     return status_of([&] {
         const Region& region = ours<Region>(verbs);
-        region.lose_effect(Context::of(region.context).destroy(region.handle).payloads_carried);
+        Context::of(region.context).destroy(region.handle);
+        region.lose_effect();
         delete &region;
     });
 }

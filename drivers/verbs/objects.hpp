@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "verbs/context.hpp"
-#include "verbs/spin_lock.hpp"
+#include "verbs/queue_lock.hpp"
 
 namespace uroce::verbs {
 
@@ -50,7 +50,7 @@ struct ReceiveRing {
     uint32_t produced = 0;
     // Up to here the slots are free again.
     std::atomic<uint32_t> freed = 0;
-    SpinLock lock;
+    QueueLock lock;
 };
 
 struct Srq : ibv_srq {
@@ -73,7 +73,7 @@ struct Qp : ibv_qp_ex {
     uint32_t drafted = 0;  // ahead of `posted` while a batch is being built
     int batch_error = 0;
     std::unique_ptr<uint64_t[]> wr_ids;
-    SpinLock send_lock;
+    QueueLock send_lock;
     // Whoever polls writes this.
     alignas(abi::kCacheLine) std::atomic<uint32_t> sends_freed = 0;
 

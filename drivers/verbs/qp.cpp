@@ -85,7 +85,6 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
         for_each_cq(*qp, [&](Cq& cq) {
             const std::scoped_lock lock(cq.lock);
             cq.qps.insert(qp.get());
-            cq.is_parents = false;
         });
         return &qp.release()->qp_base;
     });

@@ -16,10 +16,7 @@ void forget_part(const ibv_mr& region, uintptr_t from, uintptr_t to) {
     to = std::min(to, start_of(region) + region.length);
     const int saved_errno = errno;
     context.readable.remove(region.lkey);
-    status_of([&] {
-        if (context.call(abi::ForgetMemory{region.handle, from, to - from}).payloads_carried)
-            settle_payloads(context, from, to);
-    });
+    status_of([&] { context.call(abi::ForgetMemory{region.handle, from, to - from}); });
     errno = saved_errno;
 }
 

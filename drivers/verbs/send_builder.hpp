@@ -6,7 +6,6 @@
 #include <span>
 
 #include "verbs/objects.hpp"
-#include "verbs/waiting.hpp"
 
 namespace uroce::verbs {
 
@@ -110,21 +109,15 @@ public:
 
     void publish_and_unlock() const {
         const bool any = qp_.drafted != qp_.posted;
-        const bool lone_write =
-            any && qp_.drafted - qp_.sends_freed == 1 && wqe().opcode == IBV_WR_RDMA_WRITE;
-        const abi::RingHeader* header = lone_write ? &qp_.sends.header() : nullptr;
-        const uint32_t received = header ? header->writes_received.load() : 0;
         const bool ring = any && qp_.sends.publish_needs_doorbell(qp_.posted = qp_.drafted);
         qp_.send_lock.unlock();
         if (ring) qp_.owner->ring(qp_.worker, qp_.qp_base.qp_num);
-        if (header)
-            Waiting::of_this_thread().after_lone_write(*header, received, qp_.owner->workers());
     }
 
 private:
     bool copy_payload(std::span<const ibv_sge> sges, uint8_t* to) const {
         for (const ibv_sge& sge : sges) {
-            const uint8_t* from = qp_.owner->readable.find(sge);
+            const uint8_t* from = qp_.owner->find_readable(sge);
             if (!from) return false;
             to = std::copy_n(from, sge.length, to);
         }

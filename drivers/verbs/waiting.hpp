@@ -28,9 +28,6 @@ public:
     }
 
     void for_completion(Workers workers);
-    // After a WRITE with nothing else outstanding. A program that trades such WRITEs spins on
-    // memory for each answer, so this is the last chance to let its peer have the core.
-    void after_lone_write(const abi::RingHeader& sends, uint32_t received_before, Workers workers);
 
 private:
     static constexpr unsigned kMostInRound = 32;
@@ -40,10 +37,6 @@ private:
 
     Yielder yielder_;
     const void* first_empty_ = nullptr;
-    const abi::RingHeader* last_writer_ = nullptr;
-    uint32_t received_at_last_write_ = 0;
-    unsigned misses_ = 0;
-    BackOff unanswered_;
     unsigned others_ = 0;
     Time next_move_;
 };

@@ -178,9 +178,7 @@ struct ForgetMemory {
     Handle region;
     uint64_t address;
     uint64_t length;
-    struct Reply {
-        uint8_t payloads_carried;  // as for Destroy
-    };
+    using Reply = Empty;
 };
 
 // Where part of an on-demand region lies in the program's memory.
@@ -268,8 +266,6 @@ struct Destroy {
         // How many events the program has read, and so must acknowledge.
         uint32_t async_events;
         uint32_t completion_events;
-        // A region was the target of kCqeCarriesPayload, which unpolled entries may still owe it.
-        uint8_t payloads_carried;
     };
 };
 
@@ -309,9 +305,7 @@ struct ReregisterRegion {
     Handle region;
     RegisterRegion attributes;
     uint8_t same_memory;  // so what it has lost stays lost
-    struct Reply {
-        uint8_t payloads_carried;  // as for Destroy
-    };
+    using Reply = Empty;
 };
 
 struct AllocWindow {

@@ -28,8 +28,6 @@ struct RingHeader {
     alignas(kCacheLine) std::atomic<uint32_t> produced;
     // A program ignores it in a QP's own queues, whose slots come free as it polls completions.
     alignas(kCacheLine) std::atomic<uint32_t> consumed;
-    // In a send queue, a hint for waiting programs: counts the WRITEs that the QP has taken.
-    std::atomic<uint32_t> writes_received;
     // While set, whoever posts to this work queue must ring the doorbell.
     alignas(kCacheLine) std::atomic<uint32_t> doorbell_wanted;
 };
@@ -176,8 +174,15 @@ struct ReceiveWqe {
 
 enum CqeFlag : uint8_t {
     kCqeSend = 1 << 0,
-    // The poller copies `byte_len` bytes from `payload` to `payload_address`.
+    // The poller copies `byte_len` bytes from `payload` to `target`.
     kCqeCarriesPayload = 1 << 1,
+};
+
+// Packed, so that a completion without a payload fills one cache line.
+struct [[gnu::packed]] ScatterTarget {
+    static constexpr unsigned kAddressBits = 48;
+    uint64_t address : kAddressBits;
+    uint32_t region : 24;  // the top bits of its key
 };
 
 struct alignas(kCacheLine) Cqe {
@@ -193,13 +198,13 @@ struct alignas(kCacheLine) Cqe {
     uint8_t wc_flags;  // ibv_wc_flags
     uint8_t flags;
     // How a received message arrived.
+    uint16_t vlan;  // 0xffff if untagged
     uint8_t gid_index;
     uint8_t network_type;  // wire::NetworkType
     uint8_t priority;
-    uint16_t vlan;  // 0xffff if untagged
     uint8_t source_mac[6];
 
-    uint64_t payload_address;
+    ScatterTarget target;
     uint8_t payload[kCacheLine];
 };
 static_assert(sizeof(Cqe) == 2 * kCacheLine);

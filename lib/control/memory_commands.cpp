@@ -28,10 +28,9 @@ struct DeviceMemory : Object {
 struct KeyOwner : Object {
     KeyOwner(Kind kind, Device& device) : Object(kind), device(device) {}
 
-    void retire(abi::Destroy::Reply& reply) override {
+    void retire(abi::Destroy::Reply& /*reply*/) override {
         device.tables().keys.erase(key->number);
         device.services.await_workers();
-        reply.payloads_carried = key->payload_carried;
     }
     void abandon(EndingQps& /*qps*/) override { device.tables().keys.erase(key->number); }
 
@@ -92,8 +91,8 @@ std::shared_ptr<memory::AddressSpace> space_of(Call& call, const abi::RegisterRe
     }
 }
 
-// Gives the region a new key object. Returns whether completions may still owe the old one bytes.
-bool define(Call& call, Region& region, const abi::RegisterRegion& request,
+// Gives the region a new key object.
+void define(Call& call, Region& region, const abi::RegisterRegion& request,
             std::shared_ptr<memory::DeadRanges> dead = nullptr) {
     Context& context = call.context();
     const uint32_t access = request.access & ~IBV_ACCESS_OPTIONAL_RANGE;
@@ -128,7 +127,6 @@ bool define(Call& call, Region& region, const abi::RegisterRegion& request,
     region.pd = std::move(pd);
     region.space = std::move(space);
     region.device_memory = std::move(device_memory);
-    return key && key->payload_carried;
 }
 
 }  // namespace
@@ -150,8 +148,8 @@ abi::Keyed handle(Call& call, const abi::RegisterRegion& request) {
 
 abi::ReregisterRegion::Reply handle(Call& call, const abi::ReregisterRegion& request) {
     const auto region = call.context().get<Region>(request.region);
-    return {
-        define(call, *region, request.attributes, request.same_memory ? region->dead : nullptr)};
+    define(call, *region, request.attributes, request.same_memory ? region->dead : nullptr);
+    return {};
 }
 
 abi::ForgetMemory::Reply handle(Call& call, const abi::ForgetMemory& request) {
@@ -164,7 +162,7 @@ abi::ForgetMemory::Reply handle(Call& call, const abi::ForgetMemory& request) {
     region->key->set_dead_ranges(dead.get());
     region->device.services.await_workers();
     region->dead = std::move(dead);
-    return {region->key->payload_carried};
+    return {};
 }
 
 abi::Locate::Reply handle(Call& call, const abi::Locate& request) {

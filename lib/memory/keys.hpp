@@ -46,12 +46,14 @@ public:
     // The set never changes, and must outlive the bursts that began before the next one was set.
     void set_dead_ranges(const DeadRanges* ranges) { dead_.store(ranges); }
 
-    bool takes_carried_payloads() const { return grant_.takes_carried_payloads; }
+    bool scatters_at_poll() const {
+        return grant_.takes_carried_payloads && grant_.start.space &&
+               !(grant_.access & IBV_ACCESS_ON_DEMAND) &&
+               (grant_.start.address + grant_.length) >> abi::ScatterTarget::kAddressBits == 0;
+    }
     bool is_window() const { return kind_ != KeyKind::region; }
 
     const uint32_t number;
-    // Whether a completion was ever left to finish a copy into this region.
-    std::atomic<bool> payload_carried = false;
 
 private:
     friend class KeyTable;

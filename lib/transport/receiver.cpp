@@ -47,11 +47,9 @@ bool Receiver::carry(std::initializer_list<wire::Bytes> parts, abi::Cqe& complet
         return false;
     const memory::Translation to =
         qp_.env.tables.keys.translate(owner_, sge.lkey, sge.addr, size, IBV_ACCESS_LOCAL_WRITE);
-    if (!to || !to.place.space || to.on_demand || !to.key->takes_carried_payloads()) return false;
-
-    to.key->payload_carried.store(true, std::memory_order_relaxed);
+    if (!to || !to.key->scatters_at_poll()) return false;
     completion.flags = abi::kCqeCarriesPayload;
-    completion.payload_address = to.place.address;
+    completion.target = {to.place.address, to.key->number};
     uint8_t* end = completion.payload;
     for (const wire::Bytes part : parts) end = std::ranges::copy(part, end).out;
     filled_ = size;

@@ -181,8 +181,6 @@ Verdict Responder::execute_write(const Arrival& arrival) {
     if (left > 0) {
         qp_.env.dma.write(to.place, packet.payload, ticket(kRemoteTarget));
         if (last) qp_.env.dma.land_last_word_last();
-        if (const abi::Ring& sends = qp_.setup.send_ring; last && sends)
-            sends.header().writes_received.store(++writes_received_, std::memory_order_relaxed);
     }
     message.received += packet.payload.size();
     message_ = last ? Message{} : message;

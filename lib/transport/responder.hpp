@@ -63,7 +63,6 @@ private:
     // then complete without its result.
     wire::Psn last_data_psn_;
     uint32_t msn_ = 0;
-    uint32_t writes_received_ = 0;
     bool nak_outstanding_ = false;
     Message message_;
     Replies replies_;

@@ -85,7 +85,7 @@ std::optional<abi::Cqe> Cq::poll() {
     if (indices.consumed == indices.produced) return std::nullopt;
     const auto entry = wire::load_raw<abi::Cqe>(ring.slot(indices.consumed++));
     if (entry.flags & abi::kCqeCarriesPayload)
-        std::memcpy(reinterpret_cast<void*>(entry.payload_address), entry.payload, entry.byte_len);
+        std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
     return entry;
 }
 
