@@ -1,6 +1,6 @@
 // The rdma_cm node: the kernel's commands, carried to the daemon.
 //
-// An event channel is the read end of a pipe, which holds a byte while events wait. Each command
+// An event channel is the read end of a pipe, which holds bytes while events wait. Each command
 // comes with that descriptor, so a channel and its ids belong to whoever holds it, however they
 // came by it, and end when the last holder closes it.
 #pragma once
@@ -21,6 +21,23 @@ inline constexpr mode_t kCmChannelMode = S_IFIFO | S_ISVTX | S_IRUSR;
 // Per process.
 inline constexpr uint32_t kMaxCmChannels = 1U << 14;
 inline constexpr uint32_t kMaxCmIds = 1U << 17;
+inline constexpr uint32_t kMaxCmUserEvents = 1U << 16;  // written and not yet read
+
+// Commands that are newer than the kernel headers of some systems.
+inline constexpr uint32_t kCmResolveIbService = 23;
+inline constexpr uint32_t kCmWriteEvent = 24;
+
+struct CmWriteEvent {
+    uint32_t id;
+    uint32_t reserved;
+    uint32_t event;
+    uint32_t status;
+    uint64_t argument;
+};
+
+struct CmSetOption : rdma_ucm_set_option {
+    uint8_t value[3 * sizeof(ib_path_rec_data)];  // as much as fits of what `optval` points to
+};
 
 // Returns the channel.
 struct OpenCmChannel {
@@ -44,10 +61,11 @@ union CmArguments {
     rdma_ucm_disconnect disconnect;
     rdma_ucm_init_qp_attr init_qp_attr;
     rdma_ucm_get_event get_event;
-    rdma_ucm_set_option set_option;  // `optval` is the value itself
+    CmSetOption set_option;
     rdma_ucm_notify notify;
     rdma_ucm_join_ip_mcast join;
     rdma_ucm_migrate_id migrate;
+    CmWriteEvent write_event;
 };
 
 union CmResponse {
@@ -69,7 +87,8 @@ struct CmSnapshot {
 struct CmCommand {
     static constexpr Op kOp = Op{static_cast<uint32_t>(Op::first_cm) + 1};
     uint32_t code;  // RDMA_USER_CM_CMD_*
-    uint64_t run;   // see Follow
+    uint32_t reserved;
+    uint64_t run;  // see Follow
     CmArguments arguments;
     struct Reply {
         CmResponse response;

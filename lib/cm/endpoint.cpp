@@ -12,7 +12,7 @@ Endpoint Endpoint::from(const sockaddr_in6& address) {
                 ntohl(address.sin6_flowinfo) & wire::kFlowLabelMask, address.sin6_scope_id};
     }
     if (address.sin6_family != AF_INET)
-        fail(EAFNOSUPPORT, "address family {} is neither IPv4 nor IPv6", address.sin6_family);
+        fail(EINVAL, "address family {} is neither IPv4 nor IPv6", address.sin6_family);
     sockaddr_in v4;
     std::memcpy(&v4, &address, sizeof v4);
     return at(wire::Gid::from_ipv4(&v4.sin_addr), ntohs(v4.sin_port));

@@ -17,7 +17,7 @@ struct Endpoint {
     uint32_t flow_label = 0;
     uint32_t scope = 0;  // the interface of a link-local address
 
-    // The structure may hold a sockaddr_in. Throws EAFNOSUPPORT.
+    // The structure may hold a sockaddr_in. Throws EINVAL.
     static Endpoint from(const sockaddr_in6& address);
     static Endpoint at(const wire::Gid& ip, uint16_t port);
     static Endpoint wildcard(sa_family_t family);

@@ -24,6 +24,7 @@ Event make_offer_event(EventType type, const auto& offer, wire::Qpn qpn, wire::B
                         .initiator_depth = offer.responder_resources,
                         .flow_control = offer.flow_control,
                         .rnr_retry_count = offer.rnr_retry_count};
+    event.ece = {offer.ece.vendor_id, offer.ece.options};
     set_private_data(event.param.conn, data);
     return event;
 }
@@ -40,11 +41,13 @@ const char* meaning(Reason reason) {
     case Reason::timeout: return "the peer gave up waiting";
     case Reason::invalid_comm_id: return "the peer no longer knows the connection";
     case Reason::invalid_service_id: return "nothing listens there";
-    case Reason::invalid_transport: return "the listener is for another type of QP";
+    case Reason::invalid_transport: return "the peer does not know this type of QP";
     case Reason::stale_connection: return "one of the QPs still counts as connected";
     case Reason::invalid_gid: return "the peer does not have the GID that the request names";
     case Reason::invalid_mtu: return "the peer's MTU is smaller than the path's";
-    case Reason::consumer: return "the peer's program rejected it, destroyed its id or ended";
+    case Reason::consumer:
+        return "the peer's program rejected it, destroyed its id, ended, or listens for another "
+               "address or type of QP";
     case Reason::vendor_option: return "the peer's program does not support the vendor's options";
     }
     return "the peer's connection manager refused";
@@ -57,6 +60,12 @@ Event make_event(EventType type, int status) {
     std::memset(&event, 0, sizeof event);
     event.event = static_cast<uint32_t>(type);
     event.status = status;
+    return event;
+}
+
+Event make_event(const abi::CmWriteEvent& written) {
+    Event event = make_event(EventType{written.event}, static_cast<int>(written.status));
+    std::memcpy(&event.param, &written.argument, sizeof written.argument);
     return event;
 }
 

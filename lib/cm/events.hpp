@@ -22,12 +22,19 @@ enum class EventType : uint32_t {
     disconnected = 10,
     multicast_join = 12,
     time_wait_exit = 15,
+    user = 18,      // from rdma_write_cm_event
+    internal = 19,  // from librdmacm to itself
 };
 
 using Event = rdma_ucm_event_resp;
 
+inline bool is_user_event(uint32_t type) {
+    return EventType{type} == EventType::user || EventType{type} == EventType::internal;
+}
+
 // The status is a negated errno value, or the peer's reason.
 Event make_event(EventType type, int status = 0);
+Event make_event(const abi::CmWriteEvent& written);
 Event make_event(const Req& req);
 Event make_event(const Rep& rep);
 Event make_event(const Rej& rej);

@@ -8,6 +8,7 @@
 
 #include "abi/commands.hpp"
 #include "addressing/stack.hpp"
+#include "cm/endpoint.hpp"
 #include "cm/mad.hpp"
 
 namespace uroce::cm {
@@ -34,6 +35,8 @@ public:
 
     virtual unsigned device_count() const = 0;
     virtual DeviceView device(unsigned index) = 0;
+    // Whether one of the kernel's interfaces has this address.
+    virtual bool kernel_has(const Endpoint& address) const = 0;
     // From QP 1 to QP 1. The path's next hop is known.
     virtual void send(unsigned device, const addressing::Path& path, const Mad& mad) = 0;
     virtual void event_queued(ChannelId channel) = 0;

@@ -36,6 +36,7 @@ CommId IbCm::connect(const Route& route, Req req, Time now) {
 void IbCm::accept(CommId id, Rep rep, Time now) {
     Connection& connection = require(id, {State::req_received}, "accept");
     connection.qpn = rep.either_qpn();
+    connection.outlives_owner = rep.xrc_qpn != wire::Qpn{};
     rep.local_id = id;
     rep.remote_id = connection.remote_id;
     send_until_answered(connection, State::rep_sent, rep, now);
@@ -51,6 +52,11 @@ void IbCm::establish(CommId id, Time now) {
     Connection& connection = require(id, {State::rep_sent, State::established}, "establish");
     if (connection.state == State::established) fail(EISCONN, "the connection is established");
     become_established(connection, now);
+}
+
+bool IbCm::is_established(CommId id) {
+    const Connection* connection = find(id);
+    return connection && connection->state == State::established;
 }
 
 void IbCm::reject(CommId id, Rej rej, Time now) {
@@ -111,9 +117,11 @@ void IbCm::refuse(CommId id, Reason reason) {
     if (connection.state == State::req_received) {
         send(connection, Rej{.remote_id = connection.remote_id, .reason = reason});
     } else {
-        send(connection, SidrRep{.request_id = connection.remote_id,
-                                 .status = SidrStatus::unsupported,
-                                 .service_id = connection.service_id});
+        send(connection,
+             SidrRep{.request_id = connection.remote_id,
+                     .status = reason == Reason::invalid_service_id ? SidrStatus::unsupported
+                                                                    : SidrStatus::rejected,
+                     .service_id = connection.service_id});
     }
     erase(connection);
 }
@@ -132,6 +140,8 @@ void IbCm::abandon(CommId id, Time now) {
     case State::rep_sent:
     case State::rep_received: reject(id, {.reason = Reason::consumer}, now); break;
     case State::established:
+        if (connection->outlives_owner) return erase(*connection);
+        [[fallthrough]];
     case State::dreq_received: disconnect(id, now); break;
     case State::sidr_sent: erase(*connection); break;
     case State::sidr_received: answer(id, {.status = SidrStatus::rejected}, now); break;

@@ -18,7 +18,7 @@ namespace uroce::cm {
 // Timeout codes, as Linux's RDMA-CM chooses them.
 inline constexpr uint8_t kResponseTimeout = 20;
 inline constexpr uint8_t kServiceTimeout = 24;
-inline constexpr uint8_t kAckTimeout = 17;
+inline constexpr uint8_t kPacketLifeTime = 16;
 inline constexpr uint8_t kMaxRetries = 15;
 
 struct Outgoing {
@@ -63,6 +63,7 @@ public:
     void confirm(CommId id);
     // Data has arrived ahead of the RTU.
     void establish(CommId id, Time now);
+    bool is_established(CommId id);
     void reject(CommId id, Rej rej, Time now);
     // Starts a disconnect, or answers the peer's. Does nothing if neither applies.
     void disconnect(CommId id, Time now);
@@ -131,6 +132,7 @@ private:
 
         bool silent = false;  // nobody wants notices
         bool disconnect_wanted = false;
+        bool outlives_owner = false;  // an XRC receive QP is shared, and others may still use it
     };
 
     // What a handler knows besides the body.

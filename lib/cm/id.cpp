@@ -23,7 +23,7 @@ ib_user_path_rec path_record(const Id& id) {
     path.numb_path = 1;
     path.sl = id.route->service_level;
     path.mtu_selector = path.rate_selector = path.packet_life_time_selector = kExactly;
-    path.packet_life_time = std::max<uint8_t>(id.terms.ack_timeout, 1) - 1;
+    path.packet_life_time = id.packet_life_time;
     return path;
 }
 
@@ -31,7 +31,7 @@ void set_initial(const Id& id, ib_uverbs_qp_attr& qp) {
     qp.qp_attr_mask = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
     qp.qp_attr_mask |= id.is_datagram() ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS;
     if (id.is_datagram()) {
-        qp.qkey = id.qkey;
+        qp.qkey = kUdpQkey;
     } else if (id.state >= State::connecting) {
         qp.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
         if (id.terms.responder_resources > 0)
@@ -112,7 +112,7 @@ ib_uverbs_qp_attr qp_attributes(const Id& id, uint32_t qp_state) {
     ib_uverbs_qp_attr qp{.qp_state = qp_state, .port_num = kPort};
     if (!id.route || (id.state == State::ended && !id.is_datagram())) return qp;
     const bool knows_peer = id.state >= State::requested;
-    if (qp_state == IBV_QPS_INIT || id.is_datagram())
+    if (qp_state == IBV_QPS_INIT || id.is_datagram() || id.state < State::connecting)
         set_initial(id, qp);
     else if (qp_state == IBV_QPS_RTR && knows_peer)
         set_ready_to_receive(id, qp);

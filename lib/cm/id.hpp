@@ -1,6 +1,7 @@
 // What a program knows as an rdma_cm_id, and the answers to its queries.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <set>
 
@@ -16,6 +17,17 @@ namespace uroce::cm {
 enum class Handle : uint32_t {};
 
 inline constexpr uint32_t kUdpQkey = 0x01234567;
+// The timeout code of the devices' local_ca_ack_delay.
+inline constexpr uint8_t kAckDelay = 15;
+inline constexpr uint8_t kMaxTimeoutCode = 31;
+
+// The timeout code nearest to a round trip plus the responder's delay.
+constexpr uint8_t ack_timeout_for(uint8_t packet_life_time, uint8_t ack_delay) {
+    const int round_trip = packet_life_time + 1;
+    const int longer = std::max<int>(round_trip, ack_delay);
+    const bool alike = longer - std::min<int>(round_trip, ack_delay) <= 1;
+    return std::min<int>(longer + alike, kMaxTimeoutCode);
+}
 
 // What the REQ and the REP have settled, from this end's side.
 struct Terms {
@@ -26,7 +38,7 @@ struct Terms {
     uint8_t initiator_depth = 0;
     uint8_t retry_count = 0;
     uint8_t rnr_retry_count = 0;
-    uint8_t ack_timeout = kAckTimeout;
+    uint8_t ack_timeout = 0;
 };
 
 // librdmacm waits until it has acknowledged as many events as we report. Those that another process
@@ -42,6 +54,13 @@ public:
 private:
     pid_t reader_ = 0;
     uint32_t count_ = 0;
+};
+
+// An rdma_resolve_addr under way. The id takes its route, and so a device, only if it succeeds.
+struct Resolution {
+    Route route;
+    Time deadline = kNever;
+    Time next_try = kNever;
 };
 
 struct Id {
@@ -74,7 +93,8 @@ struct Id {
     Endpoint remote;
     std::optional<Route> route;  // has only its source until the address is resolved
     wire::Mtu mtu;
-    Time resolve_deadline = kNever;
+    uint8_t packet_life_time = kPacketLifeTime;
+    Resolution resolution;
     CommId comm{};
     Terms terms;
 
@@ -82,8 +102,8 @@ struct Id {
     bool reuse_address = false;
     std::optional<bool> family_only;
     std::optional<uint8_t> ack_timeout;
-    uint32_t qkey = kUdpQkey;
     uint32_t backlog = 0;
+    uint32_t unread_requests = 0;
 
     std::set<uint64_t> queued_events;
     EventsRead events_read;

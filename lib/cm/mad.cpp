@@ -58,7 +58,7 @@ void lay_out(auto codec, PathRecord& path, size_t at) {
 
 void lay_out(auto codec, Req& req) {
     codec.number(req.local_id, 0);
-    codec.number(req.vendor_id, 5, 24);
+    codec.number(req.ece.vendor_id, 5, 24);
     codec.number(req.service_id, 8);
     codec.number(req.guid, 16);
     codec.number(req.qkey, 28);
@@ -98,7 +98,11 @@ void lay_out(auto codec, Rep& rep) {
     codec.number(rep.qpn, 12, 24);
     codec.number(rep.xrc_qpn, 16, 24);
     codec.number(rep.starting_psn, 20, 24);
-    for (size_t i = 0; i < rep.vendor_id.size(); ++i) codec.number(rep.vendor_id[i], 15 + 4 * i);
+    // The vendor id fills the spare bytes of three words, with its top byte first.
+    Octets<4> vendor_id{};
+    wire::store32(vendor_id.data(), rep.ece.vendor_id);
+    for (size_t i = 0; i < 3; ++i) codec.number(vendor_id[1 + i], 15 + 4 * i);
+    rep.ece.vendor_id = wire::load32(vendor_id.data());
     codec.number(rep.responder_resources, 24);
     codec.number(rep.initiator_depth, 25);
     codec.number(rep.target_ack_delay, 26, 5);
@@ -159,10 +163,11 @@ Mad encode(const Message& message) {
     Mad mad{};
     wire::store32(mad.data(), kSignature);
     wire::store64(&mad[kTransactionAt], message.transaction);
-    wire::store32(&mad[kModifierAt], message.modifier);
     std::visit(
         [&](auto body) {
             wire::store16(&mad[kAttributeAt], body.kAttribute);
+            if constexpr (requires { body.ece; })
+                wire::store32(&mad[kModifierAt], body.ece.options);
             lay_out_body(Writer{&mad[kBodyAt]}, body);
         },
         message.body);
@@ -173,8 +178,14 @@ std::optional<Message> decode(wire::Bytes mad) {
     if (mad.size() != kMadSize || wire::load32(mad.data()) != kSignature) return std::nullopt;
     std::optional<Body> body = empty_body(wire::load16(&mad[kAttributeAt]));
     if (!body) return std::nullopt;
-    std::visit([&](auto& fields) { lay_out_body(Reader{&mad[kBodyAt]}, fields); }, *body);
-    return Message{wire::load64(&mad[kTransactionAt]), *body, wire::load32(&mad[kModifierAt])};
+    std::visit(
+        [&](auto& fields) {
+            lay_out_body(Reader{&mad[kBodyAt]}, fields);
+            if constexpr (requires { fields.ece; })
+                fields.ece.options = wire::load32(&mad[kModifierAt]);
+        },
+        *body);
+    return Message{wire::load64(&mad[kTransactionAt]), *body};
 }
 
 void IpHeader::write(wire::MutableBytes private_data) const {

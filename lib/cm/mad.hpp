@@ -58,10 +58,16 @@ struct PathRecord {
     uint8_t ack_timeout = 0;
 };
 
+// Enhanced connection establishment: options that a vendor's devices agree on.
+struct Ece {
+    uint32_t vendor_id = 0;  // 24 bits
+    uint32_t options = 0;    // travel as the MAD's attribute modifier
+};
+
 struct Req {
     static constexpr uint16_t kAttribute = 0x10;
     CommId local_id{};
-    uint32_t vendor_id = 0;
+    Ece ece;
     uint64_t service_id = 0;
     uint64_t guid = 0;
     uint32_t qkey = 0;
@@ -113,7 +119,7 @@ struct Rep {
     wire::Qpn qpn{};
     wire::Qpn xrc_qpn{};  // an XRC receive QP goes here, in the EECN's place
     uint32_t starting_psn = 0;
-    std::array<uint8_t, 3> vendor_id{};
+    Ece ece;
     uint8_t responder_resources = 0;
     uint8_t initiator_depth = 0;
     uint8_t target_ack_delay = 0;
@@ -174,7 +180,6 @@ using Body = std::variant<Req, Mra, Rej, Rep, Rtu, Dreq, Drep, SidrReq, SidrRep>
 struct Message {
     uint64_t transaction = 0;
     Body body;
-    uint32_t modifier = 0;
 };
 
 Mad encode(const Message& message);

@@ -26,6 +26,8 @@ const char* function_name(uint32_t code) {
     case RDMA_USER_CM_CMD_JOIN_IP_MCAST: return "rdma_join_multicast";
     case RDMA_USER_CM_CMD_LEAVE_MCAST: return "rdma_leave_multicast";
     case RDMA_USER_CM_CMD_MIGRATE_ID: return "rdma_migrate_id";
+    case abi::kCmResolveIbService: return "rdma_resolve_addrinfo";
+    case abi::kCmWriteEvent: return "rdma_write_cm_event";
     default: return "rdma_cm";
     }
 }
@@ -33,7 +35,8 @@ const char* function_name(uint32_t code) {
 // A correct program meets these too, when the network or a peer is not as it hoped.
 abi::Blame blame_for(int error) {
     const bool outside = error == EADDRINUSE || error == EADDRNOTAVAIL || error == ENODEV ||
-                         error == ENETUNREACH || error == EISCONN || error == ENOBUFS;
+                         error == ENETUNREACH || error == EISCONN || error == ENOBUFS ||
+                         error == EOPNOTSUPP;
     return outside ? abi::Blame::elsewhere : abi::Blame::program;
 }
 
@@ -45,10 +48,8 @@ ibv_qp_type qp_type_for(const rdma_ucm_create_id& command) {
     case RDMA_PS_IB: break;
     default: fail(EINVAL, "there is no port space {:#x}", command.ps);
     }
-    for (ibv_qp_type type :
-         {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV})
-        if (type == command.qp_type) return type;
-    fail(EINVAL, "an id cannot serve QP type {}", command.qp_type);
+    // A listener of type 0 takes requests of every type.
+    return static_cast<ibv_qp_type>(command.qp_type);
 }
 
 abi::CmSnapshot snapshot(const Id& id, Host& host) {
@@ -94,6 +95,7 @@ abi::CmCommand::Reply Manager::execute(const Call& call, uint32_t code,
             host_.explain(call.caller, blame_for(error.code()),
                           fmt::format("{}: {}", function_name(code), error.what()));
         }
+        settle(call.now);
         throw;
     }
     settle(call.now);
@@ -130,10 +132,10 @@ Id* Manager::dispatch(const Call& call, uint32_t code, const abi::CmArguments& i
     case RDMA_USER_CM_CMD_RESOLVE_IP:
         resolve_address(target(in.resolve_address), in.resolve_address, call.now);
         break;
-    case RDMA_USER_CM_CMD_RESOLVE_ROUTE: resolve_route(target(in.resolve_route)); break;
-    case RDMA_USER_CM_CMD_CONNECT:
-        connect(target(in.connect), in.connect.conn_param, call.now);
+    case RDMA_USER_CM_CMD_RESOLVE_ROUTE:
+        resolve_route(target(in.resolve_route), in.resolve_route.timeout_ms);
         break;
+    case RDMA_USER_CM_CMD_CONNECT: connect(target(in.connect), in.connect, call.now); break;
     case RDMA_USER_CM_CMD_ACCEPT: accept(target(in.accept), in.accept, call.now); break;
     case RDMA_USER_CM_CMD_REJECT: reject(target(in.reject), in.reject, call.now); break;
     case RDMA_USER_CM_CMD_DISCONNECT: disconnect(target(in.disconnect), call.now); break;
@@ -142,6 +144,8 @@ Id* Manager::dispatch(const Call& call, uint32_t code, const abi::CmArguments& i
         out.number = static_cast<uint32_t>(join(target(in.join), in.join));
         break;
     case RDMA_USER_CM_CMD_LEAVE_MCAST: out.number = leave(call, Handle{in.destroy.id}); break;
+    case abi::kCmWriteEvent: write_event(target(in.write_event), in.write_event); break;
+    case abi::kCmResolveIbService: fail(EOPNOTSUPP, "RoCE has no subnet administrator to ask");
     default: fail(ENOSYS, "command {} is not supported", code);
     }
     return id;
@@ -176,28 +180,26 @@ Handle Manager::next_handle() {
 
 Id& Manager::find(const Caller& caller, ChannelId channel, uint32_t handle) {
     const auto found = ids_.find(Handle{handle});
-    if (found == ids_.end() || found->second.channel != channel)
-        fail(ENOENT, "the event channel has no id {}", handle);
+    if (found == ids_.end()) fail(ENOENT, "there is no id {}", handle);
+    if (found->second.channel != channel)
+        fail(EINVAL, "id {} belongs to another event channel", handle);
     found->second.owner = caller;
     return found->second;
 }
 
 // Returns how many of its events the program has read. The others are withdrawn.
 uint32_t Manager::destroy(Id& id, Time now) {
-    if (id.channel) {
-        Channel& channel = channels_.at(*id.channel);
-        for (const uint64_t number : id.queued_events) {
-            const Handle offspring = channel.events.extract(number).mapped().offspring;
-            if (ids_.contains(offspring)) destroy(ids_.at(offspring), now);
-        }
-        channel.ids.erase(id.handle);
+    while (!id.queued_events.empty()) {
+        const Handle offspring = unqueue(id, *id.queued_events.begin()).offspring;
+        if (ids_.contains(offspring)) destroy(ids_.at(offspring), now);
     }
+    if (id.channel) channels_.at(*id.channel).ids.erase(id.handle);
     for (const Handle membership : id.memberships) {
         memberships_.erase(membership);
         membership_quota_.give_back(id.creator);
     }
     if (connected_ids_.erase(id.comm)) protocol_.abandon(id.comm, now);
-    resolving_.erase({id.resolve_deadline, id.handle});
+    resolving_.erase({id.resolution.next_try, id.handle});
     ports_.release(id);
     id_quota_.give_back(id.creator);
     const uint32_t events_read = id.events_read.by(id.owner.pid);
@@ -211,8 +213,12 @@ uint32_t Manager::migrate(Id& id, ChannelId to) {
     old_channel.ids.erase(id.handle);
     new_channel.ids.insert(id.handle);
     id.channel = to;
-    for (const uint64_t number : id.queued_events)
-        new_channel.events.insert(old_channel.events.extract(number));
+    // They join the end of the queue.
+    for (const uint64_t number : std::exchange(id.queued_events, {})) {
+        auto moved = old_channel.events.extract(number);
+        id.queued_events.insert(moved.key() = ++last_event_);
+        new_channel.events.insert(std::move(moved));
+    }
     if (!id.queued_events.empty()) host_.event_queued(to);
     return id.events_read.by(id.owner.pid);
 }
@@ -230,14 +236,28 @@ void Manager::post_for(Id& id, uint64_t cookie, Event event, Handle offspring) {
     host_.event_queued(*id.channel);
 }
 
+void Manager::write_event(Id& id, const abi::CmWriteEvent& command) {
+    if (!is_user_event(command.event))
+        fail(EINVAL, "event {} is not RDMA_CM_EVENT_USER", command.event);
+    if (id.cookie == 0) fail(EINVAL, "a request has no events until it is accepted");
+    user_event_quota_.take(id.creator);
+    post(id, make_event(command));
+}
+
+Manager::Queued Manager::unqueue(Id& id, uint64_t number) {
+    const Queued queued = channels_.at(*id.channel).events.extract(number).mapped();
+    id.queued_events.erase(number);
+    if (is_user_event(queued.event.event)) user_event_quota_.give_back(id.creator);
+    if (EventType{queued.event.event} == EventType::connect_request) --id.unread_requests;
+    return queued;
+}
+
 // Returns the id that the event names.
 Id& Manager::take_event(const Call& call, Event& event) {
     Channel& channel = channels_.at(call.channel);
     if (channel.events.empty()) fail(EAGAIN, "no event is waiting");
-    const auto taken = channel.events.extract(channel.events.begin());
-    const Queued& queued = taken.mapped();
-    Id& counter = ids_.at(queued.id);
-    counter.queued_events.erase(taken.key());
+    Id& counter = ids_.at(channel.events.begin()->second.id);
+    const Queued queued = unqueue(counter, channel.events.begin()->first);
     counter.events_read.add(call.caller.pid);
     if (memberships_.contains(queued.offspring))
         memberships_.at(queued.offspring).events_read.add(call.caller.pid);
@@ -256,7 +276,7 @@ void Manager::require(const Id& id, std::initializer_list<State> states) {
 
 void Manager::expire(Time now) {
     while (!resolving_.empty() && resolving_.begin()->first <= now)
-        finish_resolving(ids_.at(resolving_.begin()->second), ETIMEDOUT);
+        retry_resolving(ids_.at(resolving_.begin()->second), now);
     protocol_.expire(now);
     settle(now);
 }

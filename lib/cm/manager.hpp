@@ -92,23 +92,29 @@ private:
     uint32_t migrate(Id& id, ChannelId to);
     void post(Id& id, const Event& event);
     void post_for(Id& id, uint64_t cookie, Event event, Handle offspring);
+    void write_event(Id& id, const abi::CmWriteEvent& command);
+    Queued unqueue(Id& id, uint64_t number);
     Id& take_event(const Call& call, Event& event);
     static void require(const Id& id, std::initializer_list<State> states);
 
     // manager_addresses.cpp
-    void set_option(Id& id, const rdma_ucm_set_option& command);
-    void bind(Id& id, const Endpoint& local);
+    void set_option(Id& id, const abi::CmSetOption& command);
+    void set_path(Id& id, const abi::CmSetOption& command);
+    void bind(Id& id, const Endpoint& local, const Endpoint& remote = {});
     void listen(Id& id, uint32_t backlog);
     void resolve_address(Id& id, const rdma_ucm_resolve_ip& command, Time now);
+    void await_next_hop(Id& id, const addressing::Path& path, Time now);
+    void retry_resolving(Id& id, Time now);
     void finish_resolving(Id& id, int error);
-    void resolve_route(Id& id);
+    void resolve_route(Id& id, uint32_t timeout_ms);
     Handle join(Id& id, const rdma_ucm_join_ip_mcast& command);
     uint32_t leave(const Call& call, Handle membership);
 
     // manager_connections.cpp: what a program asks of a connection
-    void connect(Id& id, const rdma_ucm_conn_param& parameters, Time now);
+    void connect(Id& id, const rdma_ucm_connect& command, Time now);
     Req make_request(const Id& id, const rdma_ucm_conn_param& parameters);
     void accept(Id& id, const rdma_ucm_accept& command, Time now);
+    void send_reply(Id& id, const rdma_ucm_accept& command, Time now);
     void reject(Id& id, const rdma_ucm_reject& command, Time now);
     void disconnect(Id& id, Time now);
     void notify(Id& id, uint32_t event, Time now);
@@ -134,11 +140,12 @@ private:
     std::unordered_map<Handle, Id> ids_;
     std::unordered_map<Handle, Membership> memberships_;
     std::unordered_map<CommId, Handle> connected_ids_;
-    std::set<std::pair<Time, Handle>> resolving_;
+    std::set<std::pair<Time, Handle>> resolving_;  // by the time of the next try
     uint32_t last_handle_ = 0;
     uint64_t last_event_ = 0;
     Quota channel_quota_{abi::kMaxCmChannels, "event channels"};
     Quota id_quota_{abi::kMaxCmIds, "ids"};
+    Quota user_event_quota_{abi::kMaxCmUserEvents, "unread user events"};
     Quota membership_quota_{abi::kMaxMulticastGroups, "multicast memberships"};
 };
 

@@ -40,15 +40,24 @@ PathRecord path_of(const Id& id) {
             .traffic_class = id.route->traffic_class,
             .hop_limit = id.route->hop_limit,
             .service_level = id.route->service_level,
-            .ack_timeout = id.terms.ack_timeout};
+            .ack_timeout = ack_timeout_for(id.packet_life_time, kAckDelay)};
 }
 
-Rep make_reply(const Id& id, const rdma_ucm_conn_param& parameters, uint64_t guid) {
-    Rep rep{.starting_psn = id.terms.receive_psn, .guid = guid};
+Ece ece_of(const auto& command) {
+    return {command.ece.vendor_id & wire::kMask24, command.ece.attr_mod};
+}
+
+Rep make_reply(const Id& id, const rdma_ucm_accept& command, uint64_t guid) {
+    const rdma_ucm_conn_param& parameters = command.conn_param;
+    Rep rep{.starting_psn = id.terms.receive_psn,
+            .ece = ece_of(command),
+            .target_ack_delay = kAckDelay,
+            .guid = guid};
     fill_offer(rep, parameters);
     if (id.qp_type == IBV_QPT_XRC_RECV) {
         rep.xrc_qpn = std::exchange(rep.qpn, {});
         rep.initiator_depth = 0;
+        rep.flow_control = false;
         rep.srq = true;
     }
     copy_private_data(parameters, rep.private_data);
@@ -57,7 +66,8 @@ Rep make_reply(const Id& id, const rdma_ucm_conn_param& parameters, uint64_t gui
 
 }  // namespace
 
-void Manager::connect(Id& id, const rdma_ucm_conn_param& parameters, Time now) {
+void Manager::connect(Id& id, const rdma_ucm_connect& command, Time now) {
+    const rdma_ucm_conn_param& parameters = command.conn_param;
     require(id, {State::route_resolved});
     if (!parameters.valid) fail(EINVAL, "the parameters are missing");
     if (id.is_datagram()) {
@@ -65,7 +75,8 @@ void Manager::connect(Id& id, const rdma_ucm_conn_param& parameters, Time now) {
         fill_request_data(id, parameters, req.private_data);
         id.comm = protocol_.look_up(*id.route, req, now);
     } else {
-        const Req req = make_request(id, parameters);
+        Req req = make_request(id, parameters);
+        req.ece = ece_of(command);
         id.terms.receive_psn = req.starting_psn;
         id.terms.responder_resources = req.responder_resources;
         id.terms.retry_count = std::min(parameters.retry_count, kMaxRetryCount);
@@ -76,7 +87,8 @@ void Manager::connect(Id& id, const rdma_ucm_conn_param& parameters, Time now) {
 }
 
 Req Manager::make_request(const Id& id, const rdma_ucm_conn_param& parameters) {
-    if (id.qp_type == IBV_QPT_XRC_RECV) fail(EINVAL, "an XRC receive QP can only accept");
+    if (id.qp_type != IBV_QPT_RC && id.qp_type != IBV_QPT_UC && id.qp_type != IBV_QPT_XRC_SEND)
+        fail(EINVAL, "only an id for RC, UC, UD or XRC sending can connect");
     Req req{.service_id = id.service_id(id.remote.port),
             .guid = host_.device(id.route->source.device).guid,
             .remote_cm_timeout = kResponseTimeout,
@@ -91,7 +103,8 @@ Req Manager::make_request(const Id& id, const rdma_ucm_conn_param& parameters) {
     if (id.qp_type == IBV_QPT_XRC_SEND) {
         req.transport = Transport::extended;
         req.extended_transport = kExtendedXrc;
-        req.responder_resources = 0;
+        req.responder_resources = req.retry_count = req.rnr_retry_count = 0;
+        req.srq = false;
     }
     fill_request_data(id, parameters, req.private_data);
     return req;
@@ -100,27 +113,34 @@ Req Manager::make_request(const Id& id, const rdma_ucm_conn_param& parameters) {
 // The active side uses this command too, to confirm the reply.
 void Manager::accept(Id& id, const rdma_ucm_accept& command, Time now) {
     require(id, {State::requested, State::replied});
-    const rdma_ucm_conn_param& parameters = command.conn_param;
     if (id.state == State::replied) {
         protocol_.confirm(id.comm);
-        id.state = State::connected;
-        return;
+    } else {
+        try {
+            send_reply(id, command, now);
+        } catch (const Error&) {
+            // librdmacm has given up the QP by now, so the peer must not be left waiting.
+            reject(id, {}, now);
+            throw;
+        }
+        id.cookie = command.uid;
     }
+    id.state = State::connected;
+}
+
+void Manager::send_reply(Id& id, const rdma_ucm_accept& command, Time now) {
+    const rdma_ucm_conn_param& parameters = command.conn_param;
     if (!parameters.valid) fail(EINVAL, "the parameters are missing");
     if (id.is_datagram()) {
-        SidrRep rep{.qpn = wire::Qpn{parameters.qp_num & wire::kMask24},
-                    .qkey = parameters.qkey ? parameters.qkey : id.qkey};
+        SidrRep rep{.qpn = wire::Qpn{parameters.qp_num & wire::kMask24}, .qkey = kUdpQkey};
         copy_private_data(parameters, rep.private_data);
         protocol_.answer(id.comm, rep, now);
-        id.qkey = rep.qkey;
     } else {
-        const Rep rep = make_reply(id, parameters, host_.device(id.route->source.device).guid);
+        const Rep rep = make_reply(id, command, host_.device(id.route->source.device).guid);
         protocol_.accept(id.comm, rep, now);
         id.terms.responder_resources = rep.responder_resources;
         id.terms.initiator_depth = rep.initiator_depth;
     }
-    id.cookie = command.uid;
-    id.state = State::connected;
 }
 
 void Manager::reject(Id& id, const rdma_ucm_reject& command, Time now) {
@@ -147,6 +167,8 @@ void Manager::disconnect(Id& id, Time now) {
 }
 
 void Manager::notify(Id& id, uint32_t event, Time now) {
+    // There is no alternate path to change to.
+    if (event == IBV_EVENT_PATH_MIG && protocol_.is_established(id.comm)) return;
     if (event != IBV_EVENT_COMM_EST) fail(EINVAL, "event {} is not IBV_EVENT_COMM_EST", event);
     require(id, {State::connected});
     protocol_.establish(id.comm, now);

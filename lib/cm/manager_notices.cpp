@@ -100,6 +100,7 @@ void Manager::handle_reply(Id& id, const Notice& notice) {
     id.terms.responder_resources = rep.initiator_depth;
     id.terms.initiator_depth = rep.responder_resources;
     id.terms.rnr_retry_count = rep.rnr_retry_count;
+    id.terms.ack_timeout = ack_timeout_for(id.packet_life_time, rep.target_ack_delay);
     id.state = State::replied;
     post(id, make_event(rep));
 }
@@ -119,6 +120,7 @@ void Manager::handle_request(const Notice& notice, const Req& req) {
     Id* id = admit(notice, req.service_id, req.private_data, *qp_type, make_event(req));
     if (!id) return;
     id->mtu = wire::Mtu(req.mtu_code);
+    id->packet_life_time = std::max<uint8_t>(req.primary.ack_timeout, 1) - 1;
     id->terms = {.remote_qpn = req.qpn,
                  .receive_psn = static_cast<uint32_t>(random_() & wire::kMask24),
                  .send_psn = req.starting_psn,
@@ -126,7 +128,7 @@ void Manager::handle_request(const Notice& notice, const Req& req) {
                  .initiator_depth = req.responder_resources,
                  .retry_count = req.retry_count,
                  .rnr_retry_count = req.rnr_retry_count,
-                 .ack_timeout = req.primary.ack_timeout};
+                 .ack_timeout = static_cast<uint8_t>(id->packet_life_time + 1)};
 }
 
 void Manager::handle_request(const Notice& notice, const SidrReq& req) {
@@ -150,17 +152,25 @@ Id* Manager::admit(const Notice& notice, uint64_t service_id, wire::Bytes privat
     Id* listener =
         is_ours ? ports_.find_listener(service_id, source.device, local.ip, from_self) : nullptr;
     if (!listener) {
-        refuse(notice, {}, Reason::invalid_service_id,
+        // Linux matches the port first, and then leaves the address to the listener.
+        const bool port_is_open = ports_.has_listener(service_id, source.device);
+        refuse(notice, {}, port_is_open ? Reason::consumer : Reason::invalid_service_id,
                fmt::format("nothing listens on {} in port space {:#x}", local.to_string(),
                            service_id >> 16));
         return nullptr;
     }
-    if (listener->qp_type != qp_type) {
-        refuse(notice, listener->owner, Reason::invalid_transport,
+    if (listener->qp_type != qp_type && listener->qp_type != ibv_qp_type{}) {
+        refuse(notice, listener->owner, Reason::consumer,
                fmt::format("the listener on {} is for another type of QP", local.to_string()));
         return nullptr;
     }
-    if (listener->queued_events.size() >= listener->backlog) {
+    if (listener->unread_requests >= listener->backlog) {
+        if (qp_type == IBV_QPT_UD) {
+            refuse(notice, listener->owner, Reason::consumer,
+                   fmt::format("the backlog of {} on {} is full", listener->backlog,
+                               local.to_string()));
+            return nullptr;
+        }
         protocol_.forget(notice.id);
         host_.explain(
             listener->owner, abi::Blame::elsewhere,
@@ -183,6 +193,7 @@ Id* Manager::admit(const Notice& notice, uint64_t service_id, wire::Bytes privat
     id.route = notice.route;
     id.comm = notice.id;
     connected_ids_[id.comm] = id.handle;
+    ++listener->unread_requests;
     post_for(*listener, listener->cookie, event, id.handle);
     return &id;
 }

@@ -1,5 +1,6 @@
 #include "cm/ports.hpp"
 
+#include <algorithm>
 #include <ranges>
 
 #include "addressing/ip.hpp"
@@ -26,6 +27,16 @@ DeviceChoice devices_of(const Id& id) {
     return id.route ? DeviceChoice(id.route->source.device) : id.choice;
 }
 
+bool are_distinct(const Endpoint& a, const Endpoint& b) {
+    return !a.is_deviceless() && !b.is_deviceless() && a.ip != b.ip;
+}
+
+// Whether the two can have the same local port and still be told apart.
+bool can_share_port(const Id& other, const Endpoint& local, const Endpoint& remote) {
+    return are_distinct(local, other.local) || are_distinct(remote, other.remote) ||
+           (remote.port != 0 && other.remote.port != 0 && remote.port != other.remote.port);
+}
+
 auto with_key(auto& map, uint64_t key) {
     const auto [begin, end] = map.equal_range(key);
     return std::ranges::subrange(begin, end);
@@ -33,9 +44,9 @@ auto with_key(auto& map, uint64_t key) {
 
 }  // namespace
 
-void Ports::bind(Id& id, Endpoint local) {
+void Ports::bind(Id& id, Endpoint local, const Endpoint& remote) {
     if (local.port == 0)
-        local.port = free_port(id);
+        local.port = free_port(id, local, remote);
     else
         check_free(id, local, id.reuse_address);
     id.local = local;
@@ -43,7 +54,7 @@ void Ports::bind(Id& id, Endpoint local) {
 }
 
 void Ports::claim(Id& id) {
-    check_free(id, id.local, false);
+    if (id.reuse_address) check_free(id, id.local, false);
     id.reuse_address = false;
 }
 
@@ -64,11 +75,21 @@ Id* Ports::find_listener(uint64_t service_id, unsigned device, const wire::Gid& 
     return nullptr;
 }
 
-uint16_t Ports::free_port(const Id& id) {
+bool Ports::has_listener(uint64_t service_id, unsigned device) const {
+    return std::ranges::any_of(with_key(holders_, service_id), [&](const auto& entry) {
+        const Id& id = *entry.second;
+        return id.state == Id::State::listening && overlap(devices_of(id), device);
+    });
+}
+
+uint16_t Ports::free_port(const Id& id, const Endpoint& local, const Endpoint& remote) {
     for (uint32_t tries = 0; tries < kEphemeralCount; ++tries) {
         last_ephemeral_ = (last_ephemeral_ + 1) % kEphemeralCount;
         const uint16_t port = kFirstEphemeral + last_ephemeral_;
-        if (!holders_.contains(id.service_id(port))) return port;
+        if (std::ranges::all_of(with_key(holders_, id.service_id(port)), [&](const auto& entry) {
+                return can_share_port(*entry.second, local, remote);
+            }))
+            return port;
     }
     fail(EADDRNOTAVAIL, "all {} ephemeral ports are taken", kEphemeralCount);
 }

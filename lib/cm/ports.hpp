@@ -15,7 +15,8 @@ public:
 
     // Gives the id this address, with a free port in place of 0. Throws EADDRINUSE, or
     // EADDRNOTAVAIL where a wildcard is in the way.
-    void bind(Id& id, Endpoint local);
+    // A free port may also serve ids whose peers differ from `remote`.
+    void bind(Id& id, Endpoint local, const Endpoint& remote);
     // A listener shares its address with nobody. Throws as bind does.
     void claim(Id& id);
     // The id may hold none.
@@ -25,9 +26,11 @@ public:
     // address.
     Id* find_listener(uint64_t service_id, unsigned device, const wire::Gid& address,
                       bool from_self) const;
+    // For whatever address.
+    bool has_listener(uint64_t service_id, unsigned device) const;
 
 private:
-    uint16_t free_port(const Id& id);
+    uint16_t free_port(const Id& id, const Endpoint& local, const Endpoint& remote);
     void check_free(const Id& id, const Endpoint& local, bool sharing) const;
 
     std::multimap<uint64_t, Id*> holders_;  // by service id

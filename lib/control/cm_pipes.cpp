@@ -4,6 +4,8 @@
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 
+#include <array>
+
 #include "abi/cm_commands.hpp"
 #include "base/error.hpp"
 #include "base/pipe.hpp"
@@ -11,7 +13,11 @@
 namespace uroce::control {
 namespace {
 
-constexpr int kSmallestPipe = 4096;
+// Two pages, so that tokens can be added while the first is being used up.
+constexpr int kPipeSize = 8192;
+// A thread takes one token before it asks for an event. The rest keep the channel readable
+// meanwhile, and if that thread never gets to ask.
+constexpr std::array<char, 128> kTokens{};
 
 // Both ends of a pipe have the same inode. Zero if it is not marked as a channel.
 cm::ChannelId channel_of(const Fd& end) {
@@ -31,7 +37,7 @@ CmPipes::Opened CmPipes::open(Account& account) {
     constexpr const char* kAction = "make an event channel";
     auto [read_end, write_end] = Pipe::for_bytes(O_NONBLOCK);
     // A user's pipes share an allowance of memory, and rsockets opens a channel per socket.
-    ::fcntl(write_end.get(), F_SETPIPE_SZ, kSmallestPipe);
+    ::fcntl(write_end.get(), F_SETPIPE_SZ, kPipeSize);
     check(::fchmod(write_end.get(), abi::kCmChannelMode & ~S_IFMT), kAction);
     const cm::ChannelId channel = channel_of(write_end);
     if (write_ends_.contains(channel))
@@ -51,21 +57,26 @@ cm::ChannelId CmPipes::identify(const Fd& read_end) const {
     return channel;
 }
 
-bool CmPipes::is_readable(cm::ChannelId channel) const {
+int CmPipes::tokens_in(cm::ChannelId channel) const {
     int bytes = 0;
     ::ioctl(write_ends_.at(channel).get(), FIONREAD, &bytes);
-    return bytes > 0;
+    return bytes;
 }
 
-// The write fails only if the channel is abandoned.
-void CmPipes::make_readable(cm::ChannelId channel) const {
-    if (!is_readable(channel)) std::ignore = ::write(write_ends_.at(channel).get(), "", 1);
+// The write fails only if the channel is abandoned, or full and so readable.
+void CmPipes::announce(cm::ChannelId channel) const {
+    const int missing = std::max<int>(std::ssize(kTokens) - tokens_in(channel), 1);
+    std::ignore = ::write(write_ends_.at(channel).get(), kTokens.data(), missing);
 }
 
-// A read could block, since the program controls O_NONBLOCK and may take the byte first.
+void CmPipes::keep_readable(cm::ChannelId channel) const {
+    if (tokens_in(channel) < std::ssize(kTokens) / 2) announce(channel);
+}
+
+// A read could block, since the program controls O_NONBLOCK and may take the tokens first.
 void CmPipes::make_unreadable(cm::ChannelId channel, const Fd& read_end) const {
-    if (is_readable(channel))
-        ::splice(read_end.get(), nullptr, sink_.get(), nullptr, kSmallestPipe, SPLICE_F_NONBLOCK);
+    if (const int tokens = tokens_in(channel))
+        ::splice(read_end.get(), nullptr, sink_.get(), nullptr, tokens, SPLICE_F_NONBLOCK);
 }
 
 std::optional<cm::ChannelId> CmPipes::any_abandoned() const {

@@ -27,7 +27,9 @@ public:
     // Throws EINVAL for a descriptor that is not one of these channels.
     cm::ChannelId identify(const Fd& read_end) const;
 
-    void make_readable(cm::ChannelId channel) const;
+    // Makes it readable, and gives an edge-triggered epoll its edge even if it already was.
+    void announce(cm::ChannelId channel) const;
+    void keep_readable(cm::ChannelId channel) const;
     void make_unreadable(cm::ChannelId channel, const Fd& read_end) const;
 
     // Readable while there is a channel that no program holds any more.
@@ -36,7 +38,7 @@ public:
     std::optional<cm::ChannelId> any() const;
 
 private:
-    bool is_readable(cm::ChannelId channel) const;
+    int tokens_in(cm::ChannelId channel) const;
 
     Fd abandoned_;
     Fd sink_;

@@ -1,5 +1,7 @@
 #include "control/cm_service.hpp"
 
+#include <ifaddrs.h>
+
 #include "base/text.hpp"
 #include "control/server.hpp"
 
@@ -66,10 +68,11 @@ abi::CmCommand::Reply CmService::execute(const Call& call, const abi::CmCommand&
     return reply;
 }
 
-// A program takes the pipe's byte when it asks for an event, and other commands withdraw events.
+// A program takes a byte from the pipe when it asks for an event, and other commands withdraw
+// events.
 void CmService::refresh(cm::ChannelId channel, const Fd& read_end) const {
     if (manager_.has_events(channel))
-        pipes_.make_readable(channel);
+        pipes_.keep_readable(channel);
     else
         pipes_.make_unreadable(channel, read_end);
 }
@@ -111,6 +114,18 @@ unsigned CmService::device_count() const { return server_.devices.size(); }
 cm::DeviceView CmService::device(unsigned index) {
     Device& device = server_.devices[index];
     return {be64toh(device.guid), device.active_mtu(), device.stack()};
+}
+
+bool CmService::kernel_has(const cm::Endpoint& address) const {
+    ifaddrs* first = nullptr;
+    check(::getifaddrs(&first), "list the host's addresses");
+    const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> list(first, ::freeifaddrs);
+    for (const ifaddrs* entry = first; entry; entry = entry->ifa_next) {
+        const auto* own = reinterpret_cast<const sockaddr_in6*>(entry->ifa_addr);
+        if (own && own->sin6_family == address.family && cm::Endpoint::from(*own).ip == address.ip)
+            return true;
+    }
+    return false;
 }
 
 void CmService::send(unsigned device, const addressing::Path& path, const cm::Mad& mad) {

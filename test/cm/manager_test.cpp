@@ -1,3 +1,5 @@
+#include <infiniband/sa.h>
+
 #include "cm/network.hpp"
 #include "support/catch.hpp"
 
@@ -106,6 +108,8 @@ CM_TEST("both ends of a connection agree on its QPs") {
     CHECK(our_rts.sq_psn == their_rtr.rq_psn);
     CHECK(our_rts.max_rd_atomic == 2);
     CHECK(our_rtr.max_dest_rd_atomic == 0);
+    CHECK(our_rts.timeout == 12);
+    CHECK(their_rts.timeout == 15);
     CHECK(our_rts.rnr_retry == 3);
     CHECK(their_rts.rnr_retry == 6);
     CHECK(client.qp(active, IBV_QPS_INIT).qp_access_flags == IBV_ACCESS_REMOTE_WRITE);
@@ -115,7 +119,7 @@ CM_TEST("both ends of a connection agree on its QPs") {
         CHECK(rtr.ah_attr.grh.sgid_index == gid_index);
         CHECK(rtr.ah_attr.grh.traffic_class == 0x68);
         CHECK(rtr.ah_attr.grh.flow_label == our_rtr.ah_attr.grh.flow_label);
-        CHECK(rts.timeout == 12);
+        CHECK(rtr.ah_attr.sl == 2);
         CHECK(rts.retry_cnt == 5);
     }
 
@@ -150,7 +154,7 @@ CM_TEST("ports are shared by Linux's rules") {
         CHECK(error_of([&] { bind("::"); }) == EADDRNOTAVAIL);
         server.listen(bind("::", RDMA_OPTION_ID_AFONLY));
         request();
-        CHECK(await(client, rejected).status == 8);
+        CHECK(await(client, rejected).status == 28);
     }
     SECTION("reuse lasts until one listens") {
         const uint32_t first = bind("192.0.2.2", RDMA_OPTION_ID_REUSEADDR);
@@ -161,7 +165,10 @@ CM_TEST("ports are shared by Linux's rules") {
         CHECK(error_of([&] { bind("192.0.2.2", RDMA_OPTION_ID_REUSEADDR); }) == EADDRINUSE);
     }
     SECTION("a foreign address") {
-        CHECK(error_of([&] { bind("192.0.2.1"); }) == ENODEV);
+        CHECK(error_of([&] { bind("192.0.2.1"); }) == EADDRNOTAVAIL);
+    }
+    SECTION("an address of the host that no device has") {
+        CHECK(error_of([&] { bind("203.0.113.7"); }) == ENODEV);
     }
     SECTION("port 0") {
         std::set<std::string> taken;
@@ -175,7 +182,7 @@ CM_TEST("a loopback address has no device, and only its own host reaches it") {
     const char* ip = GENERATE("127.0.0.1", "::1");
     CHECK(server.query(listen(ip)).node_guid == 0);
     request(GENERATE("192.0.2.2", "2001:db8::2"));
-    CHECK(await(client, rejected).status == 8);
+    CHECK(await(client, rejected).status == 28);
 
     Program neighbor(b);
     neighbor.connect(find_way(neighbor, neighbor.create(), ip));
@@ -192,9 +199,115 @@ CM_TEST("an address that does not resolve") {
     CHECK(static_cast<int>(await(client, address_error).status) == -ETIMEDOUT);
     CHECK(link.now - start == 500ms);
     client.resolve(id, "192.0.2.9", kPort, 60000);
-    CHECK(static_cast<int>(await(client, address_error).status) == -EHOSTUNREACH);
+    CHECK(static_cast<int>(await(client, address_error).status) == -ETIMEDOUT);
+    CHECK(link.now - start == 60500ms);
     CHECK_THAT(a.explained, Catch::Matchers::Matches("[^]*ARP .* to 192.0.2.9 got no answer\n"));
-    find_way(client, id);
+    CHECK(client.query(id).node_guid == 0);
+    find_way(client, id, "198.51.100.2");
+    CHECK(Endpoint::from(client.query(id).src_addr).ip.to_string() == "198.51.100.1");
+}
+
+CM_TEST("a host that comes up within the timeout is found") {
+    const addressing::Settings settings = b.stack.settings();
+    addressing::Settings without = settings;
+    without.addresses.erase(without.addresses.begin());
+    b.stack.configure(without, link.now);
+    client.resolve(client.create(), "192.0.2.2", kPort, 60000);
+    run(20s);
+    CHECK_FALSE(client.has_events());
+    b.stack.configure(settings, link.now);
+    await(client, address_resolved);
+}
+
+CM_TEST("both ends take the SL from the TOS") {
+    const auto [tos, sl] =
+        GENERATE(table<uint8_t, int>({{0, 0}, {8, 2}, {16, 6}, {24, 4}, {106, 2}, {224, 0}}));
+    listen();
+    const uint32_t active = client.create();
+    client.set(active, RDMA_OPTION_ID_TOS, tos);
+    client.connect(find_way(client, active));
+    const uint32_t passive = complete(active);
+    CHECK(client.query(active).ib_route[0].sl == sl);
+    CHECK(client.qp(active, IBV_QPS_RTR).ah_attr.sl == sl);
+    CHECK(server.qp(passive, IBV_QPS_RTR).ah_attr.sl == sl);
+}
+
+CM_TEST("the passive end's ACK timeout allows for the device's delay") {
+    const auto [option, ours, theirs] =
+        GENERATE(table<uint8_t, int, int>({{0, 0, 17}, {14, 14, 16}, {20, 20, 20}, {52, 20, 20}}));
+    listen();
+    const uint32_t active = client.create();
+    client.set(active, RDMA_OPTION_ID_ACK_TIMEOUT, option);
+    client.connect(find_way(client, active));
+    const uint32_t passive = complete(active);
+    CHECK(client.qp(active, IBV_QPS_RTS).timeout == ours);
+    CHECK(server.qp(passive, IBV_QPS_RTS).timeout == theirs);
+}
+
+CM_TEST("a path record takes the place of route resolution") {
+    listen();
+    const uint32_t active = client.create();
+    client.resolve(active, "192.0.2.2", kPort);
+    await(client, address_resolved);
+    CHECK(error_of([&] { client.route(active, 0); }) == EINVAL);
+    CHECK(client.qp(active, IBV_QPS_RTR).qp_attr_mask & IBV_QP_PKEY_INDEX);
+    ibv_path_data record{.path = {.flowlabel_hoplimit = htobe32(77 << 8 | 9),
+                                  .tclass = 32,
+                                  .qosclass_sl = htobe16(5),
+                                  .mtu = 0x80 | IBV_MTU_512,
+                                  .packetlifetime = 0x80 | 18}};
+    const auto set_path = [&] { client.set(active, RDMA_OPTION_IB_PATH, record, RDMA_OPTION_IB); };
+    CHECK(error_of(set_path) == EINVAL);
+    record.flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+    set_path();
+    await(client, route_resolved);
+    client.connect(active);
+    const auto theirs = server.qp(complete(active), IBV_QPS_RTR);
+    CHECK(theirs.path_mtu == IBV_MTU_512);
+    CHECK(theirs.ah_attr.sl == 5);
+    CHECK(theirs.ah_attr.grh.traffic_class == 32);
+    CHECK(theirs.ah_attr.grh.flow_label == 77);
+    CHECK(client.qp(active, IBV_QPS_RTR).ah_attr.grh.hop_limit == 9);
+    CHECK(client.qp(active, IBV_QPS_RTS).timeout == 19);
+}
+
+CM_TEST("each end gets the other's ECE options") {
+    listen();
+    client.connect(find_way(client, client.create()), {}, {0x123456, 0xaabbccdd});
+    const Event asked = await(server, connect_request);
+    CHECK(asked.ece.vendor_id == 0x123456);
+    CHECK(asked.ece.attr_mod == 0xaabbccdd);
+    server.accept(asked.id, {}, {0x123456, 0x11});
+    const Event answered = await(client, connect_response);
+    CHECK(answered.ece.vendor_id == 0x123456);
+    CHECK(answered.ece.attr_mod == 0x11);
+}
+
+CM_TEST("a program writes events of its own, which leave the backlog alone") {
+    const uint32_t listener = listen("0.0.0.0", 1);
+    CHECK(error_of([&] { server.write_event(listener, 0, established); }) == EINVAL);
+    server.write_event(listener, 0x1122334455667788);
+    request();
+    run(1s);
+    const Event written = await(server, user);
+    CHECK(written.status == 5);
+    CHECK(wire::load_raw<uint64_t>(reinterpret_cast<const uint8_t*>(&written.param)) ==
+          0x1122334455667788);
+    REQUIRE(server.has_events());
+    const uint32_t passive = await(server, connect_request).id;
+    CHECK(error_of([&] { server.write_event(passive, 0); }) == EINVAL);
+
+    for (uint32_t i = 0; i < abi::kMaxCmUserEvents; ++i) server.write_event(listener, i, internal);
+    CHECK(error_of([&] { server.write_event(listener, 0); }) == ENOMEM);
+    CHECK(server.destroy(listener) == 2);
+    CHECK_NOTHROW(server.write_event(server.create(), 0));
+}
+
+CM_TEST("an ephemeral port serves again for another peer") {
+    const auto resolve = [&](uint16_t port) { client.resolve(client.create(), "192.0.2.1", port); };
+    for (int port = 32768; port < 61000; ++port) resolve(1);
+    CHECK(error_of([&] { resolve(1); }) == EADDRNOTAVAIL);
+    CHECK_NOTHROW(resolve(2));
 }
 
 CM_TEST("each reject has its reason, and both ends explain it") {
@@ -215,7 +328,20 @@ CM_TEST("each reject has its reason, and both ends explain it") {
     SECTION("another type of QP") {
         server.listen(server.bind(server.create(RDMA_PS_IB, IBV_QPT_UC), "0.0.0.0", kPort));
         client.connect(find_way(client, client.create(RDMA_PS_IB, IBV_QPT_RC)));
-        std::tie(reason, ours, theirs) = std::tuple(9, "type of QP", "type of QP");
+        std::tie(reason, ours, theirs) = std::tuple(28, "type of QP", "type of QP");
+    }
+    SECTION("a listener on another address") {
+        listen("198.51.100.2");
+        request();
+        std::tie(reason, ours, theirs) =
+            std::tuple(28, "another address", "nothing listens on 192.0.2.2:7174");
+    }
+    SECTION("an accept that fails") {
+        listen();
+        request();
+        const uint32_t passive = await(server, connect_request).id;
+        CHECK(error_of([&] { server.accept(passive, {.private_data_len = 197}); }) == EINVAL);
+        std::tie(reason, ours, theirs) = std::tuple(28, "the peer's program", "197 bytes");
     }
     SECTION("a QP that is still connected") {
         listen();
@@ -275,6 +401,7 @@ CM_TEST("data stands in for a lost RTU") {
     notify();
     CHECK(EventType{server.event().event} == established);
     CHECK(error_of(notify) == EISCONN);
+    CHECK_NOTHROW(server.call(RDMA_USER_CM_CMD_NOTIFY, {.notify = {passive, IBV_EVENT_PATH_MIG}}));
 }
 
 CM_TEST("the peer of a program that ends is disconnected") {
@@ -293,12 +420,14 @@ CM_TEST("an id is private to its channel, and takes its events along when it mov
     run(1s);
     await(server, connect_request);
     Program other(b);
-    CHECK(error_of([&] { other.destroy(listener); }) == ENOENT);
+    CHECK(error_of([&] { other.destroy(listener); }) == EINVAL);
+    other.write_event(other.create(), 0);
     const abi::CmArguments migrate{.migrate = {.id = listener}};
-    CHECK(error_of([&] { other.call(RDMA_USER_CM_CMD_MIGRATE_ID, migrate, &other); }) == ENOENT);
+    CHECK(error_of([&] { other.call(RDMA_USER_CM_CMD_MIGRATE_ID, migrate, &other); }) == EINVAL);
     CHECK(other.call(RDMA_USER_CM_CMD_MIGRATE_ID, migrate, &server).number == 1);
     CHECK_FALSE(server.has_events());
-    CHECK(error_of([&] { server.destroy(listener); }) == ENOENT);
+    CHECK(error_of([&] { server.destroy(listener); }) == EINVAL);
+    await(other, user);
     other.accept(await(other, connect_request).id);
     CHECK(other.destroy(listener) == 2);
 }
@@ -316,6 +445,12 @@ CM_TEST("a look-up finds a UD QP") {
         CHECK(found.qkey == 0x01234567);
         CHECK(wire::Gid::from_bytes(found.ah_attr.grh.dgid).to_string() == "192.0.2.2");
     }
+    SECTION("with a full backlog") {
+        server.listen(server.bind(server.create(RDMA_PS_UDP), "0.0.0.0", kPort), 1);
+        client.connect(find_way(client, client.create(RDMA_PS_UDP)));
+        client.connect(active);
+        CHECK(await(client, unreachable).status == 2);
+    }
     SECTION("without") {
         client.connect(active);
         CHECK(await(client, unreachable).status == 1);
@@ -323,7 +458,8 @@ CM_TEST("a look-up finds a UD QP") {
 }
 
 CM_TEST("an XRC sender connects to an XRC receiver") {
-    server.listen(server.bind(server.create(RDMA_PS_IB, IBV_QPT_XRC_RECV), "0.0.0.0", kPort));
+    const uint8_t listener_type = GENERATE(IBV_QPT_XRC_RECV, 0);
+    server.listen(server.bind(server.create(RDMA_PS_IB, listener_type), "0.0.0.0", kPort));
     const uint32_t active = find_way(client, client.create(RDMA_PS_IB, IBV_QPT_XRC_SEND));
     client.connect(active);
     const uint32_t passive = complete(active);
@@ -331,6 +467,13 @@ CM_TEST("an XRC sender connects to an XRC receiver") {
     CHECK_FALSE(client.qp(active, IBV_QPS_RTR).qp_attr_mask & IBV_QP_MIN_RNR_TIMER);
     CHECK(server.qp(passive, IBV_QPS_RTS).qp_attr_mask ==
           (IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT));
+
+    // The receiver's QP may be shared, so the connection outlives its id.
+    server.destroy(passive);
+    run(1min);
+    CHECK_FALSE(client.has_events());
+    client.disconnect(active);
+    CHECK(await(client, disconnected).status == 0);
 }
 
 CM_TEST("leaving a group counts the events that were read, and withdraws the rest") {

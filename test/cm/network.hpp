@@ -54,6 +54,9 @@ public:
 
     unsigned device_count() const override { return 1; }
     DeviceView device(unsigned) override { return {guid_, mtu, stack}; }
+    bool kernel_has(const Endpoint& address) const override {
+        return address.ip == wire::Gid::parse("203.0.113.7");
+    }
     void event_queued(ChannelId) override {}
     void explain(const Caller&, abi::Blame, std::string text) override { explained += text + "\n"; }
     void send(unsigned, const addressing::Path& path, const Mad& mad) override {
@@ -112,9 +115,10 @@ public:
     uint32_t destroy(uint32_t id) {
         return call(RDMA_USER_CM_CMD_DESTROY_ID, {.destroy = {.id = id}}).number;
     }
-    void set(uint32_t id, uint32_t option, auto value) {
-        call(RDMA_USER_CM_CMD_SET_OPTION,
-             {.set_option = {static_cast<uint64_t>(value), id, 0, option, sizeof value}});
+    void set(uint32_t id, uint32_t option, auto value, uint32_t level = RDMA_OPTION_ID) {
+        abi::CmSetOption command{{0, id, level, option, sizeof value}};
+        std::memcpy(command.value, &value, sizeof value);
+        call(RDMA_USER_CM_CMD_SET_OPTION, {.set_option = command});
     }
     uint32_t bind(uint32_t id, const char* ip, uint16_t port) {
         call(RDMA_USER_CM_CMD_BIND_IP, {.bind = {0, address(ip, port), id}});
@@ -128,17 +132,23 @@ public:
         call(RDMA_USER_CM_CMD_RESOLVE_IP,
              {.resolve_address = {{}, address(ip, port), id, timeout_ms}});
     }
-    void route(uint32_t id) { call(RDMA_USER_CM_CMD_RESOLVE_ROUTE, {.resolve_route = {id}}); }
-    void connect(uint32_t id, rdma_ucm_conn_param parameters = {}) {
-        call(RDMA_USER_CM_CMD_CONNECT, {.connect = {completed(parameters, id), id}});
+    void route(uint32_t id, uint32_t timeout_ms = 2000) {
+        call(RDMA_USER_CM_CMD_RESOLVE_ROUTE, {.resolve_route = {id, timeout_ms}});
     }
-    void accept(uint32_t id, rdma_ucm_conn_param parameters = {}) {
-        call(RDMA_USER_CM_CMD_ACCEPT, {.accept = {1, completed(parameters, id), id}});
+    void connect(uint32_t id, rdma_ucm_conn_param parameters = {}, rdma_ucm_ece ece = {}) {
+        call(RDMA_USER_CM_CMD_CONNECT, {.connect = {completed(parameters, id), id, 0, ece}});
+    }
+    void accept(uint32_t id, rdma_ucm_conn_param parameters = {}, rdma_ucm_ece ece = {}) {
+        call(RDMA_USER_CM_CMD_ACCEPT, {.accept = {1, completed(parameters, id), id, 0, ece}});
     }
     void reject(uint32_t id) {
         call(RDMA_USER_CM_CMD_REJECT, {.reject = {id, 2, 0, {}, {'n', 'o'}}});
     }
     void disconnect(uint32_t id) { call(RDMA_USER_CM_CMD_DISCONNECT, {.disconnect = {id}}); }
+    void write_event(uint32_t id, uint64_t argument, EventType type = EventType::user) {
+        call(abi::kCmWriteEvent,
+             {.write_event = {id, 0, static_cast<uint32_t>(type), 5, argument}});
+    }
     rdma_ucm_query_route_resp query(uint32_t id) {
         return call(RDMA_USER_CM_CMD_QUERY_ROUTE, {.query = {.id = id}}).route;
     }

@@ -140,7 +140,7 @@ public:
         case 19: return give(input, Destroy{handle()});
         case 20: return give(input, JoinContext{other.token_, scratch_address()});
         case 21: return give(input, OpenCmChannel{});
-        case 22: return give(input, CmCommand{input.below(24)});
+        case 22: return give(input, CmCommand{input.below(26)});
         case 23: return input.flag() ? give(input, Report{}) : give(input, Follow{});
         case 24:
             return input.flag() ? give(input, CloseContext{})
