@@ -9,7 +9,7 @@ import pytest
 
 from framework.lab import require
 from framework.process import TIMEOUT, wait_until
-from framework.rdma_cm import listens, run_cm_pair, run_example, run_rping, wait_rping
+from framework.rdma_cm import listens, run_cm_pair, run_example, run_rping
 from framework.runner import run_pair, start_pair, wait_pair
 
 LOOPBACK = "127.0.0.1"
@@ -67,7 +67,8 @@ def test_two_terminals_are_enough(host):
     server.wait_for(lambda: host.run("uroce status", check=False).returncode == 0
                     and listens(host.uroce()), "the server to listen")
     client = host.uroce().start(f"rping -c -a {LOOPBACK} -C 3 -V -v")
-    wait_rping(server, client, rounds=3)
+    wait_pair(server, client)
+    assert client.stdout.count("ping data") == 3
 
 
 @pytest.mark.parametrize("address, options", [(LOOPBACK, ""), ("::1", ""), (LOOPBACK, "-q")])
@@ -185,8 +186,10 @@ def test_fio(nic, verb):
     assert (job["error"], job["write"]["io_bytes"]) == (0, 4 << 20)
 
 
-@pytest.mark.parametrize("case", ["readable", "migrate", "dup", "closed-descriptors", "fork",
-                                  "killed-peer", "cancel", "signals", "threads", "bad-commands"])
+@pytest.mark.parametrize("case", """
+    readable migrate dup closed-descriptors fork killed-peer cancel signals threads bad-commands
+    closed-while-waiting destroyed-while-waking fork-while-waiting no-flicker edges signal-handler
+    fork-handlers small-stack closefrom""".split())
 def test_event_channel(nic, tree, case):
     nic.run([tree.program("cm-check"), case])
 
@@ -202,6 +205,13 @@ def test_a_reject_is_explained_at_both_ends(linked):
 def test_a_failed_call_is_explained(linked):
     refused = linked[0].using("--explain").run("rping -s -a 192.0.2.77", check=False)
     assert "rdma_bind_addr: no device has the address 192.0.2.77" in refused.stderr
+
+
+def test_an_address_without_a_device_differs_from_one_that_the_host_lacks(host):
+    host.run("ip address add 203.0.113.7/32 dev lo", root=True)
+    daemon = host.daemon(device(1))
+    for address, error in ("203.0.113.7", "No such device"), ("203.0.113.8", "Cannot assign"):
+        assert error in daemon.run(f"rping -s -a {address}", check=False).stderr
 
 
 def start_endless_rping(server, client):

@@ -5,10 +5,13 @@
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "shim/uncancellable.hpp"
 
 namespace uroce::preload {
 
 std::string sysfs_view(bool with_fresh_counters) {
+    // Most callers, such as stat and opendir, are not cancellation points.
+    const shim::Uncancellable uncancellable;
     const int saved_errno = errno;
     std::string view;
     try {

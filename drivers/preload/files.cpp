@@ -57,7 +57,7 @@ bool takes_mode(int flags) { return (flags & O_CREAT) || (flags & O_TMPFILE) == 
 
 // Programs built before glibc 2.33 call these, with a version of struct stat first.
 #define OLD_STAT(name, current, parameters, arguments) \
-    UROCE_INTERPOSE(int, name, parameters) { return our_##current arguments; }
+    UROCE_EXPORT_AS(int, name, parameters) { return our_##current arguments; }
 // NOLINTEND(bugprone-macro-parentheses)
 
 // clang-format off

@@ -1,5 +1,5 @@
 preload_sources = files('daemon.cpp', 'files.cpp', 'interfaces.cpp', 'node.cpp', 'node_link.cpp',
-    'redirect.cpp')
+    'node_wait.cpp', 'redirect.cpp')
 
 shared_library('uroce-preload', preload_sources,
     dependencies: [shim, dependency('dl')],

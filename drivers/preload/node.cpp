@@ -8,7 +8,9 @@
 
 #include "base/error.hpp"
 #include "preload/node_link.hpp"
+#include "preload/node_wait.hpp"
 #include "shim/interpose.hpp"
+#include "shim/uncancellable.hpp"
 
 namespace uroce::preload {
 namespace {
@@ -52,19 +54,16 @@ Shape shape_of(uint32_t code, const abi::CmArguments& in) {
     case RDMA_USER_CM_CMD_LISTEN: return plain(in.listen);
     case RDMA_USER_CM_CMD_REJECT: return plain(in.reject);
     case RDMA_USER_CM_CMD_DISCONNECT: return plain(in.disconnect);
-    case RDMA_USER_CM_CMD_SET_OPTION: return plain(in.set_option);
+    case RDMA_USER_CM_CMD_SET_OPTION: return {sizeof(rdma_ucm_set_option), in.set_option.id};
     case RDMA_USER_CM_CMD_NOTIFY: return plain(in.notify);
+    case abi::kCmResolveIbService: return {sizeof(uint32_t)};
+    case abi::kCmWriteEvent: return plain(in.write_event);
     // librdmacm tries one of the AF_IB commands when it starts, and then does without them all.
-    default: fail(ENOSYS, "no such command");
+    default: fail(code < abi::kCmWriteEvent ? ENOSYS : EINVAL, "no such command");
     }
 }
 
-// These two ask the kernel, past our own stat and fstat.
-bool is_channel(int fd) {
-    struct stat status;
-    return ::syscall(SYS_fstat, fd, &status) == 0 && status.st_mode == abi::kCmChannelMode;
-}
-
+// This asks the kernel, past our own stat.
 dev_t real_node_number() {
     const int saved_errno = errno;
     struct stat status{};
@@ -73,27 +72,21 @@ dev_t real_node_number() {
     return status.st_rdev;
 }
 
-void inline_option_value(rdma_ucm_set_option& command) {
-    const auto* value = reinterpret_cast<const void*>(std::exchange(command.optval, 0));
-    if (!value) fail(EFAULT, "the option has no value");
-    std::memcpy(&command.optval, value, std::min<size_t>(command.optlen, sizeof command.optval));
+void inline_option_value(abi::CmSetOption& command) {
+    const auto* value = reinterpret_cast<const uint8_t*>(command.optval);
+    if (!value && command.optlen != 0) fail(EFAULT, "the option has no value");
+    std::copy_n(value, std::min<size_t>(command.optlen, sizeof command.value), command.value);
 }
 
-// The read gives the wait all that the kernel's has: O_NONBLOCK, signals and cancellation.
-abi::CmResponse wait_for_event(int channel, const abi::CmArguments& arguments) {
-    for (;;) {
-        char token = 0;
-        if (check(::read(channel, &token, 1), "wait") == 0) fail(ENODEV, "the daemon has gone");
-        try {
-            return call_cm(RDMA_USER_CM_CMD_GET_EVENT, arguments, 0, {&channel, 1});
-        } catch (const Error& error) {
-            // Another thread took the event, or destroyed its id.
-            if (error.code() != EAGAIN) throw;
-        }
-    }
+OpenFile channel_to_leave(const rdma_ucm_migrate_id& command) {
+    const OpenFile file(static_cast<int>(command.fd));
+    if (!file) fail(ENOENT, "the id's channel is closed");
+    if (file.mode() != abi::kCmChannelMode) fail(EINVAL, "the descriptor is no event channel");
+    return file;
 }
 
-void execute(int channel, std::span<const std::byte> written) {
+// Returns 0, or the errno value of a wait that ended without an event.
+int execute(const OpenFile& channel, std::span<const std::byte> written) {
     rdma_ucm_cmd_hdr header;
     if (written.size() < sizeof header) fail(EINVAL, "the header is cut short");
     std::memcpy(&header, written.data(), sizeof header);
@@ -108,16 +101,20 @@ void execute(int channel, std::span<const std::byte> written) {
     if (shape.response_size != 0 && shape.response == 0) fail(EFAULT, "the response has no place");
     if (header.cmd == RDMA_USER_CM_CMD_SET_OPTION) inline_option_value(arguments.set_option);
 
-    const int channels[] = {channel, static_cast<int>(arguments.migrate.fd)};
-    const size_t channel_count = header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID ? 2 : 1;
-    const abi::CmResponse response =
-        header.cmd == RDMA_USER_CM_CMD_GET_EVENT
-            ? wait_for_event(channel, arguments)
-            : call_cm(header.cmd, arguments, shape.id, {channels, channel_count});
+    abi::CmResponse response;
+    if (header.cmd == RDMA_USER_CM_CMD_GET_EVENT) {
+        if (const int error = wait_for_event(channel, response)) return error;
+    } else if (header.cmd == RDMA_USER_CM_CMD_MIGRATE_ID) {
+        response =
+            call_cm(header.cmd, arguments, shape.id, channel, channel_to_leave(arguments.migrate));
+    } else {
+        response = call_cm(header.cmd, arguments, shape.id, channel);
+    }
     if (shape.response_size != 0) {
         std::memcpy(reinterpret_cast<void*>(shape.response), &response,
                     std::min<size_t>(header.out, shape.response_size));
     }
+    return 0;
 }
 
 // Lets the unwinding of a cancelled thread through.
@@ -126,7 +123,7 @@ ssize_t with_errno(int errno_on_success, Action action) {
     int code = ENOMEM;
     try {
         const ssize_t result = action();
-        errno = errno_on_success;
+        if (result >= 0) errno = errno_on_success;
         return result;
     } catch (const Error& error) {
         code = error.code();
@@ -141,6 +138,7 @@ ssize_t with_errno(int errno_on_success, Action action) {
 bool is_cm_node(const char* path) { return path && std::strcmp(path, kNodePath) == 0; }
 
 int open_cm_node(int flags) {
+    const shim::Uncancellable uncancellable;
     return with_errno(errno, [&] {
         Fd channel = open_cm_channel();
         ::fcntl(channel.get(), F_SETFL, flags & O_NONBLOCK);
@@ -160,15 +158,14 @@ void disguise_cm_channel(struct stat& status) {
 UROCE_INTERPOSE(ssize_t, write, (int fd, const void* data, size_t size)) {
     const int saved_errno = errno;
     const ssize_t result = next_write(fd, data, size);
-    if (result >= 0 || errno != EBADF || !is_channel(fd)) return result;
-    return with_errno(saved_errno, [&] {
+    if (result >= 0 || errno != EBADF) return result;
+    const OpenFile file(fd);
+    if (file.mode() != abi::kCmChannelMode) return result;
+    return with_errno(saved_errno, [&]() -> ssize_t {
         if (!data) fail(EFAULT, "the command has no place");
-        execute(fd, {static_cast<const std::byte*>(data), size});
-        return size;
+        errno = execute(file, {static_cast<const std::byte*>(data), size});
+        return errno == 0 ? static_cast<ssize_t>(size) : -1;
     });
 }
-
-// A signal handler may make the program's first write, and dlsym isn't safe there.
-[[gnu::constructor]] static void find_write() { next_write.find(); }
 
 }  // namespace uroce::preload

@@ -3,9 +3,10 @@
 #include <pthread.h>
 
 #include <array>
+#include <atomic>
+#include <csignal>
 #include <cstdlib>
 #include <mutex>
-#include <optional>
 
 #include "abi/socket.hpp"
 #include "base/error.hpp"
@@ -15,12 +16,45 @@
 namespace uroce::preload {
 namespace {
 
-using shim::Uncancellable;
+// Handlers run after a command, as they do after a system call. So one may give commands itself,
+// jump away or never return, and no other thread waits for it.
+class DeferredSignals {
+public:
+    DeferredSignals() {
+        sigset_t deferred;
+        ::sigfillset(&deferred);
+        for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS})
+            ::sigdelset(&deferred, fault);
+        // These still end a program whose daemon is stopped.
+        for (const int request : {SIGINT, SIGTERM}) {
+            struct sigaction action{};
+            ::sigaction(request, nullptr, &action);
+            if (action.sa_handler == SIG_DFL) ::sigdelset(&deferred, request);
+        }
+        ::pthread_sigmask(SIG_BLOCK, &deferred, &previous_);
+    }
+    DeferredSignals(const DeferredSignals&) = delete;
+    ~DeferredSignals() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
 
-ino_t inode_of(int fd) {
-    struct stat status{};
-    return ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
-}
+private:
+    sigset_t previous_;
+};
+
+// A mutex that is free in a forked child, before any fork handler has run and if none does.
+class ProcessMutex {
+public:
+    void lock() {
+        const pid_t self = ::getpid();
+        while (holder_.exchange(self) == self) holder_.wait(self);
+    }
+    void unlock() {
+        holder_ = 0;
+        holder_.notify_one();
+    }
+
+private:
+    std::atomic<pid_t> holder_ = 0;
+};
 
 // It has no destructor, since threads may use it while the process exits.
 class Link {
@@ -37,34 +71,36 @@ public:
     }
 
     abi::CmResponse call(uint32_t code, const abi::CmArguments& arguments, uint32_t id,
-                         std::span<const int> channels) {
+                         const OpenFile& channel, std::optional<OpenFile> old_channel) {
         const std::scoped_lock lock(mutex_);
-        if (const auto known = recall(code, arguments, id, channels.front())) return *known;
+        if (process_ != ::getpid()) disconnect();
+        if (const auto known = recall(code, arguments, id, channel)) return *known;
         if (slot(id).snapshot.id == id) slot(id) = {};
-        const auto reply =
-            exchange(abi::CmCommand{.code = code, .arguments = arguments}, channels, nullptr);
-        if (reply.snapshot.id != 0) slot(reply.snapshot.id) = {channels.front(), reply.snapshot};
+        const int channels[] = {channel.fd(), old_channel.value_or(channel).fd()};
+        const auto reply = exchange(abi::CmCommand{.code = code, .arguments = arguments},
+                                    {channels, old_channel ? 2U : 1U}, nullptr);
+        if (reply.snapshot.id != 0) slot(reply.snapshot.id) = {channel, reply.snapshot};
         return reply.response;
     }
 
-    // The thread that held the lock may not exist in the child.
+    // In a new PID namespace, a child can have its parent's number.
     void forget_parent() {
-        disconnect();
-        new (&mutex_) std::mutex;
+        if (process_ != 0) disconnect();
+        mutex_.unlock();
     }
 
 private:
     struct Remembered {
-        int channel = 0;
+        OpenFile channel;
         abi::CmSnapshot snapshot{};
     };
 
     Remembered& slot(uint32_t id) { return remembered_[id % remembered_.size()]; }
 
     std::optional<abi::CmResponse> recall(uint32_t code, const abi::CmArguments& arguments,
-                                          uint32_t id, int channel) {
+                                          uint32_t id, const OpenFile& channel) {
         const auto& [its_channel, snapshot] = slot(id);
-        if (id == 0 || snapshot.id != id || its_channel != channel) return std::nullopt;
+        if (id == 0 || snapshot.id != id || !its_channel.is_same_file(channel)) return std::nullopt;
         if (code == RDMA_USER_CM_CMD_QUERY_ROUTE) return abi::CmResponse{.route = snapshot.route};
         if (code != RDMA_USER_CM_CMD_INIT_QP_ATTR) return std::nullopt;
         for (const ib_uverbs_qp_attr& qp : snapshot.qp) {
@@ -77,10 +113,10 @@ private:
     template <class Command>
     typename Command::Reply exchange(Command command, std::span<const int> sent,
                                      std::vector<Fd>* received) {
-        if (!is_connected()) connect();
+        if (process_ != ::getpid() || !socket_.is_still_open()) connect();
         if constexpr (requires { command.run; }) command.run = run_;
         try {
-            return abi::call(socket_, command, sent, received);
+            return abi::call(socket_.fd(), command, sent, received);
         } catch (const Error& error) {
             if (error.code() != EPIPE && error.code() != ECONNRESET) throw;
             disconnect();
@@ -88,53 +124,52 @@ private:
         }
     }
 
-    // The program doesn't know of the socket, and may have closed it or reused its number.
-    bool is_connected() const { return inode_ != 0 && inode_of(socket_) == inode_; }
-
     void connect() {
+        disconnect();
         try {
-            socket_ = abi::connect_to(abi::socket_path_from_environment()).release();
+            Fd socket = abi::connect_to(abi::socket_path_from_environment());
+            socket_ = OpenFile(socket.get()).duplicate();
+            if (!socket_) socket_ = OpenFile(socket.release());
         } catch (const Error& error) {
             if (error.code() != ENOENT && error.code() != ECONNREFUSED) throw;
             fail(ENODEV, "no daemon answers");
         }
-        inode_ = inode_of(socket_);
+        process_ = ::getpid();
         run_ = abi::run_from_environment();
     }
 
     void disconnect() {
-        if (is_connected()) ::close(socket_);
-        inode_ = 0;
+        socket_.close();
+        process_ = 0;
         for (Remembered& entry : remembered_) entry.snapshot.id = 0;
     }
 
-    std::mutex mutex_;
-    int socket_ = 0;
-    ino_t inode_ = 0;
+    ProcessMutex mutex_;
+    OpenFile socket_;
+    pid_t process_ = 0;  // the one that connected
     uint64_t run_ = 0;
     std::array<Remembered, 16> remembered_{};
 };
 
 constinit Link the_link;
 
-Link& link() {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    ::pthread_once(&once,
-                   [] { ::pthread_atfork(nullptr, nullptr, [] { the_link.forget_parent(); }); });
-    return the_link;
+[[gnu::constructor]] void forget_link_on_fork() {
+    ::pthread_atfork(nullptr, nullptr, [] { the_link.forget_parent(); });
 }
 
 }  // namespace
 
 Fd open_cm_channel() {
-    const Uncancellable uncancellable;
-    return link().open_channel();
+    const DeferredSignals deferred;
+    const shim::Uncancellable uncancellable;
+    return the_link.open_channel();
 }
 
 abi::CmResponse call_cm(uint32_t code, const abi::CmArguments& arguments, uint32_t id,
-                        std::span<const int> channels) {
-    const Uncancellable uncancellable;
-    return link().call(code, arguments, id, channels);
+                        const OpenFile& channel, std::optional<OpenFile> old_channel) {
+    const DeferredSignals deferred;
+    const shim::Uncancellable uncancellable;
+    return the_link.call(code, arguments, id, channel, old_channel);
 }
 
 }  // namespace uroce::preload

@@ -1,17 +1,18 @@
-// This process's connection to the connection manager. Any thread may use it, and a forked child
-// gets its own. Calls throw Error, and are not cancellation points.
+// This process's connection to the connection manager. Any thread or signal handler may use it,
+// and a forked child gets its own. Calls throw Error, and are not cancellation points.
 #pragma once
 
-#include <span>
+#include <optional>
 
 #include "abi/cm_commands.hpp"
 #include "base/fd.hpp"
+#include "preload/open_file.hpp"
 
 namespace uroce::preload {
 
 Fd open_cm_channel();
 // `id` is the one that the command names, or 0.
 abi::CmResponse call_cm(uint32_t code, const abi::CmArguments& arguments, uint32_t id,
-                        std::span<const int> channels);
+                        const OpenFile& channel, std::optional<OpenFile> old_channel = {});
 
 }  // namespace uroce::preload

@@ -27,6 +27,7 @@ executable('mpi-rate', 'mpi_rate.cpp', dependencies: mpi)
 
 rdmacm = dependency('librdmacm')
 executable('cm-check', 'cm_check.cpp', dependencies: [base, ibverbs, rdmacm, threads])
+executable('preload-check', 'preload_check.cpp', dependencies: [base, threads])
 executable('cm-cycle', 'cm_cycle.cpp', dependencies: [base, ibverbs, rdmacm])
 executable('trust-check', 'trust_check/main.cpp', dependencies: [abi, ibverbs, rdmacm, threads],
     override_options: 'optimization=1')
