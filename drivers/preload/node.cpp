@@ -56,7 +56,7 @@ Shape shape_of(uint32_t code, const abi::CmArguments& in) {
     case RDMA_USER_CM_CMD_DISCONNECT: return plain(in.disconnect);
     case RDMA_USER_CM_CMD_SET_OPTION: return {sizeof(rdma_ucm_set_option), in.set_option.id};
     case RDMA_USER_CM_CMD_NOTIFY: return plain(in.notify);
-    case abi::kCmResolveIbService: return {sizeof(uint32_t)};
+    case abi::kCmResolveIbService: return plain(in.resolve_service);
     case abi::kCmWriteEvent: return plain(in.write_event);
     // librdmacm tries one of the AF_IB commands when it starts, and then does without them all.
     default: fail(code < abi::kCmWriteEvent ? ENOSYS : EINVAL, "no such command");

@@ -1,5 +1,6 @@
 #include "preload/node_wait.hpp"
 
+#include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
 
@@ -61,6 +62,11 @@ constinit std::array<HeldChannel::Record, 256> HeldChannel::records_{};
     ::pthread_atfork(nullptr, nullptr, HeldChannel::close_all_in_child);
 }
 
+bool is_empty_and_nonblocking(const OpenFile& channel) {
+    pollfd status{channel.fd(), POLLIN};
+    return (::fcntl(channel.fd(), F_GETFL) & O_NONBLOCK) && ::poll(&status, 1, 0) == 0;
+}
+
 // No event can reach a channel that is gone. Unlike pause, this obeys SA_RESTART.
 int wait_for_interruption() {
     sem_t never;
@@ -72,6 +78,8 @@ int wait_for_interruption() {
 }  // namespace
 
 int wait_for_event(const OpenFile& channel, abi::CmResponse& response) {
+    // Programs ask this in their polling loops, so it must be cheap.
+    if (is_empty_and_nonblocking(channel)) return EAGAIN;
     const HeldChannel held(channel);
     if (!held.get()) fail(EBADF, "the channel is closed");
     while (const OpenFile* file = held.get()) {

@@ -27,6 +27,10 @@ inline constexpr uint32_t kMaxCmUserEvents = 1U << 16;  // written and not yet r
 inline constexpr uint32_t kCmResolveIbService = 23;
 inline constexpr uint32_t kCmWriteEvent = 24;
 
+struct CmResolveService {
+    uint32_t id;  // the rest is for InfiniBand
+};
+
 struct CmWriteEvent {
     uint32_t id;
     uint32_t reserved;
@@ -65,6 +69,7 @@ union CmArguments {
     rdma_ucm_notify notify;
     rdma_ucm_join_ip_mcast join;
     rdma_ucm_migrate_id migrate;
+    CmResolveService resolve_service;
     CmWriteEvent write_event;
 };
 

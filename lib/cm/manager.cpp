@@ -145,7 +145,10 @@ Id* Manager::dispatch(const Call& call, uint32_t code, const abi::CmArguments& i
         break;
     case RDMA_USER_CM_CMD_LEAVE_MCAST: out.number = leave(call, Handle{in.destroy.id}); break;
     case abi::kCmWriteEvent: write_event(target(in.write_event), in.write_event); break;
-    case abi::kCmResolveIbService: fail(EOPNOTSUPP, "RoCE has no subnet administrator to ask");
+    case abi::kCmResolveIbService:
+        require(target(in.resolve_service), {State::bound});
+        if (!id->route) fail(EINVAL, "the id has no device yet");
+        fail(EOPNOTSUPP, "RoCE has no subnet administrator to ask");
     default: fail(ENOSYS, "command {} is not supported", code);
     }
     return id;

@@ -303,6 +303,14 @@ CM_TEST("a program writes events of its own, which leave the backlog alone") {
     CHECK_NOTHROW(server.write_event(server.create(), 0));
 }
 
+CM_TEST("there is no subnet administrator to find a service") {
+    const uint32_t id = client.create();
+    const auto resolve = [&] { client.call(abi::kCmResolveIbService, {.resolve_service = {id}}); };
+    CHECK(error_of(resolve) == EINVAL);
+    client.bind(id, "192.0.2.1", 0);
+    CHECK(error_of(resolve) == EOPNOTSUPP);
+}
+
 CM_TEST("an ephemeral port serves again for another peer") {
     const auto resolve = [&](uint16_t port) { client.resolve(client.create(), "192.0.2.1", port); };
     for (int port = 32768; port < 61000; ++port) resolve(1);
@@ -478,6 +486,7 @@ CM_TEST("an XRC sender connects to an XRC receiver") {
 
 CM_TEST("leaving a group counts the events that were read, and withdraws the rest") {
     const uint32_t id = client.bind(client.create(RDMA_PS_UDP), "192.0.2.1", 0);
+    client.set(id, RDMA_OPTION_ID_TOS, uint8_t{8});
     const auto join = [&](const char* group) {
         return client.call(RDMA_USER_CM_CMD_JOIN_IP_MCAST, {.join = {0, 7, address(group), id}});
     };
@@ -490,6 +499,7 @@ CM_TEST("leaving a group counts the events that were read, and withdraws the res
     const uint32_t unread = join("239.1.2.4").number;
     const Event joined = await(client, multicast_join);
     CHECK(joined.uid == 7);
+    CHECK(joined.param.ud.ah_attr.grh.traffic_class == 0);
     CHECK(joined.param.ud.qp_num == 0xffffff);
     CHECK(wire::Gid::from_bytes(joined.param.ud.ah_attr.grh.dgid).to_string() == "239.1.2.3");
     CHECK(leave(unread) == 0);
