@@ -376,25 +376,32 @@ void connect_to_self() {
     expect(client.get(), RDMA_CM_EVENT_REJECTED);
 }
 
-void small_thread_outlives_main() {
-    // librdmacm's own start needs a larger stack.
-    create_channel();
+void works_on_a_small_stack() {
     pthread_attr_t small;
     ::pthread_attr_init(&small);
     must(::pthread_attr_setstacksize(&small, std::max<long>(16 << 10, PTHREAD_STACK_MIN)),
          "choose a stack");
     ::pthread_attr_setguardsize(&small, 1 << 20);
-    static const pthread_t main_thread = ::pthread_self();
     const auto work = [](void*) -> void* {
-        ::pthread_join(main_thread, nullptr);
         connect_to_self();
         ifaddrs* list = nullptr;
         must(::getifaddrs(&list), "list the addresses");
         must(::access("/sys/class/infiniband/uroce0", F_OK), "find the device");
-        ::_exit(0);
+        return nullptr;
     };
     pthread_t thread{};
     must(::pthread_create(&thread, &small, work, nullptr), "start a thread");
+    ::pthread_join(thread, nullptr);
+}
+
+void works_after_the_main_thread() {
+    // Opening a device is for the verbs suites to test.
+    rdma_get_devices(nullptr);
+    std::thread([main_thread = ::pthread_self()] {
+        ::pthread_join(main_thread, nullptr);
+        connect_to_self();
+        ::_exit(0);
+    }).detach();
     ::pthread_exit(nullptr);
 }
 
@@ -466,7 +473,8 @@ const Table kCases{
     {"edges", each_event_is_an_edge},
     {"signal-handler", signal_handler_gives_commands},
     {"fork-handlers", fork_handlers_give_commands},
-    {"small-stack", small_thread_outlives_main},
+    {"small-stack", works_on_a_small_stack},
+    {"main-exits", works_after_the_main_thread},
     {"closefrom", works_after_closefrom},
     {"bad-commands", bad_commands_fail},
     {"daemon-ends", calls_fail_without_the_daemon},
