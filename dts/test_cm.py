@@ -9,7 +9,7 @@ import pytest
 
 from framework.lab import require
 from framework.process import TIMEOUT, wait_until
-from framework.rdma_cm import listens, run_cm_pair, run_example, run_rping
+from framework.rdma_cm import listens, run_cm_pair, run_example, run_rping, wait_rping
 from framework.runner import run_pair, start_pair, wait_pair
 
 LOOPBACK = "127.0.0.1"
@@ -67,8 +67,7 @@ def test_two_terminals_are_enough(host):
     server.wait_for(lambda: host.run("uroce status", check=False).returncode == 0
                     and listens(host.uroce()), "the server to listen")
     client = host.uroce().start(f"rping -c -a {LOOPBACK} -C 3 -V -v")
-    wait_pair(server, client)
-    assert client.stdout.count("ping data") == 3
+    wait_rping(server, client, rounds=3)
 
 
 @pytest.mark.parametrize("address, options", [(LOOPBACK, ""), ("::1", ""), (LOOPBACK, "-q")])

@@ -24,14 +24,19 @@ def wildcard_for(address: str) -> str:
     return "::" if ":" in address else "0.0.0.0"
 
 
+def wait_rping(server: Process, client: Process, rounds: int) -> None:
+    """The client must have -v. rping exits with 0 after most failures."""
+    wait_pair(server, client)
+    assert client.stdout.count("ping data: rdma-ping-") == rounds, client.report()
+    assert "mismatch" not in client.stderr, client.report()
+
+
 def run_rping(server: Runner, client: Runner, address: str, options: str = "") -> None:
     """Ten rounds of SEND, READ and WRITE, whose data the client checks."""
     common = f"-C 10 -S 5000 -V {options}"
-    _, pinger = run_cm_pair(server, f"rping -s -a {wildcard_for(address)} {common}",
-                            client, f"rping -c -a {address} -v {common}")
-    # rping exits with 0 after most failures.
-    assert pinger.stdout.count("ping data: rdma-ping-") == 10, pinger.report()
-    assert "mismatch" not in pinger.stderr, pinger.report()
+    pair = start_pair(server, f"rping -s -a {wildcard_for(address)} {common}",
+                      client, f"rping -c -a {address} -v {common}", lambda: listens(server))
+    wait_rping(*pair, rounds=10)
 
 
 def run_example(program: str, server: Runner, client: Runner, address: str) -> None:
