@@ -27,6 +27,9 @@ def pytest_addoption(parser):
                      help="test this installed tree, not the build directory's")
     parser.addoption("--daemon", type=Path,
                      help="use this sanitized dpdk-uroce, and fail on any report from it")
+    parser.addoption("--shims", type=Path,
+                     help="take the shims and the test programs from this sanitized build "
+                          "directory, and fail on any report from them")
 
 
 def pytest_configure():
@@ -66,7 +69,7 @@ def tree(request):
     with tempfile.TemporaryDirectory(prefix="dts-tree-", dir="/tmp") as stage:
         os.chmod(stage, 0o755)
         options = request.config.option
-        yield Tree(options.build, Path(stage), options.prefix, options.daemon)
+        yield Tree(options.build, Path(stage), options.prefix, options.daemon, options.shims)
 
 
 def _lab(tree):

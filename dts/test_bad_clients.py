@@ -31,23 +31,3 @@ def test_a_stopped_client(scene):
     pair[0].send_signal(signal.SIGCONT)
     pair[0].stop()
     wait_pair(*pair)
-
-
-@pytest.mark.parametrize("case", ["munmap", "mmap-over", "mremap-away", "mremap-smaller", "free",
-                                  "realloc", "shmdt", "hole"])
-def test_a_stale_region_is_out_of_reach(scene, case):
-    scene.culprit(case).finish()
-    scene.require_explanation("freed or unmapped while it was registered")
-
-
-def test_an_unpolled_message_does_not_land_in_the_next_mapping(scene):
-    scene.culprit("before-the-poll").finish()
-
-
-def test_an_on_demand_region_follows_the_new_mapping(scene):
-    scene.culprit("on-demand").finish()
-
-
-@pytest.mark.parametrize("case", ["truncate", "truncate-small-send", "truncate-small-receive"])
-def test_a_truncated_file(scene, case):
-    scene.culprit(case).finish()

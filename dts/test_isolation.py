@@ -66,8 +66,8 @@ def test_another_pid_namespace(host, lab, tree, make_scene, inside):
 
 
 def test_without_process_vm(lab, tree, make_scene):
-    scene = make_scene(program=daemon_under(lab, tree.program("deny-process-vm")))
-    for case in "hole", "truncate", "exec":
+    scene = make_scene(program=daemon_under(lab, f"{tree.program('deny-calls')} --process-vm"))
+    for case in "write", "exec":
         scene.culprit(case).finish()
 
 

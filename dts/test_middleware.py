@@ -8,6 +8,8 @@ from scapy.layers.inet import UDP
 from scapy.layers.l2 import Ether
 from scapy.utils import RawPcapNgReader
 
+from framework.allocators import ALLOCATORS, using_allocator
+from framework.confined import FORBIDDEN, Confined
 from framework.lab import require
 from framework.runner import run_pair
 
@@ -18,10 +20,10 @@ FABRIC_PORT = 47592
 UCX = {"rc_verbs": "rc_v", "ud_verbs": "ud_v"}
 
 
-def default_device(host, options=()):
+def default_device(host, options=(), forbidden=()):
     host.veth("eth0", "eth1")
     host.configure("eth0", f"{ADDRESS}/24")
-    return host.daemon(options=options)
+    return Confined(host, *forbidden).daemon(options=options)
 
 
 @pytest.fixture(scope="module")
@@ -90,17 +92,27 @@ def test_libfabric(nic, endpoint, largest):
     assert sent_bytes(nic) - before > 10 * {"1m": 1 << 20, "4k": 4096}[largest]
 
 
-def mpirun(tree, transport, *options):
+@pytest.mark.parametrize("forbidden", [(), FORBIDDEN], ids=["free", "confined"])
+def test_libfabric_s_cache_learns_of_a_free(host, tree, forbidden):
+    default_device(host, forbidden=forbidden).run([tree.program("fabric-cache"), "free"])
+
+
+def mpirun(tree, transport, *options, program="mpi-allreduce", ranks=3):
+    """`transport` is one of UCX's, or "libfabric"."""
     require("mpirun")
-    # Debian's configuration leaves UCX out, and Open MPI knows only some vendors' devices.
-    return [*on_ucx(transport), "mpirun", "-n", 3, "--oversubscribe", "--bind-to", "none",
-            *"--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any".split(),
-            "-x", "UCX_NET_DEVICES", "-x", "UCX_TLS", *options, tree.program("mpi-allreduce")]
+    # Debian's configuration leaves both out, and Open MPI knows only some vendors' devices.
+    if transport == "libfabric":
+        prefix, choice = [], "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs"
+    else:
+        prefix, choice = on_ucx(transport), """--mca pml ucx --mca pml_ucx_tls any
+            --mca pml_ucx_devices any -x UCX_NET_DEVICES -x UCX_TLS"""
+    return [*prefix, "mpirun", "-n", ranks, "--oversubscribe", "--bind-to", "none",
+            "--mca", "btl", "self", *choice.split(), *options, tree.program(program)]
 
 
-def require_right_results(process):
-    assert sorted(re.findall(r"^rank (\d) of 3: every result is right", process.stdout,
-                             re.MULTILINE)) == ["0", "1", "2"]
+def require_right_results(process, ranks=3):
+    assert sorted(re.findall(rf"^rank (\d) of {ranks}: every result is right", process.stdout,
+                             re.MULTILINE)) == [str(rank) for rank in range(ranks)]
     assert not re.search(r"UCX +(WARN|ERROR)", process.output)
 
 
@@ -109,6 +121,17 @@ def test_mpi_on_one_device(nic, tree, transport):
     before = sent_bytes(nic)
     require_right_results(nic.run(mpirun(tree, transport)))
     assert sent_bytes(nic) - before > 16 << 20
+
+
+@pytest.mark.parametrize("transport", ["rc_verbs", "libfabric"])
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+@pytest.mark.parametrize("forbidden", [(), FORBIDDEN], ids=["free", "confined"])
+def test_mpi_frees_its_buffers(host, tree, forbidden, allocator, transport):
+    """Both keep a cache of registrations, which has to learn of each free."""
+    nic = default_device(host, forbidden=forbidden)
+    command = mpirun(tree, transport, program="mpi-buffers", ranks=2)
+    require_right_results(nic.run(command, env=using_allocator(allocator)), ranks=2)
+    assert sent_bytes(nic) > 240 << 20
 
 
 def test_mpi_across_two_daemons(lab, tree):

@@ -33,7 +33,7 @@ def test_one_process_gets_half_of_the_qps(scene):
     culprit = scene.culprit("all-qps").reach_hold().reach_hold()
     assert taken(culprit) == (131072 - 2, "ENOMEM")
     scene.require_explanation("this process already has 131072 QPs")
-    scene.culprit("on-demand").finish()
+    scene.culprit("write").finish()
     culprit.finish()
 
 
@@ -41,7 +41,7 @@ def test_a_daemon_without_descriptors_refuses_and_recovers(scene):
     culprit = scene.culprit("flood", 1).reach_hold()
     for spare in range(0, 14, 2):
         limit(scene, f"--nofile={scene.descriptors() + spare}")
-        newcomer = scene.culprit("on-demand").process
+        newcomer = scene.culprit("write").process
         # It fails or waits, depending on which descriptor is the one too many.
         time.sleep(0.1)
         limit(scene, "--nofile=1000")

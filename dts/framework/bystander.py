@@ -90,7 +90,7 @@ class Scene:
     def require_newcomer(self) -> None:
         """The pair goes on, and a new client is served too."""
         self.bystander.require_progress()
-        self.culprit("on-demand").finish()
+        self.culprit("write").finish()
 
     def require_explanation(self, text: str) -> None:
         told = [entry["text"] for entry in self.daemon.status()["explanations"]]

@@ -10,22 +10,29 @@ from typing import Any, Optional
 from .process import Argument, words
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+SHIMS = ("drivers/verbs/libibverbs.so.1", "drivers/preload/liburoce-preload.so")
 
 
 class Tree:
     """Copies the tree at `prefix`, or else brings `build` up to date and installs it."""
 
     def __init__(self, build: Path, stage: Path, prefix: Optional[Path] = None,
-                 sanitized_daemon: Optional[Path] = None) -> None:
+                 sanitized_daemon: Optional[Path] = None,
+                 sanitized_shims: Optional[Path] = None) -> None:
         self.build = build.resolve()
         self.stage = stage
         self.programs = stage / "programs"
         self.programs.mkdir(parents=True)
         self.prefix = shutil.copytree(prefix, stage / "prefix", symlinks=True) if prefix \
             else self._install(stage)
-        self.sanitized = sanitized_daemon is not None
+        self.sanitized = bool(sanitized_daemon or sanitized_shims)
         if sanitized_daemon:
             shutil.copy(sanitized_daemon, self.prefix / "bin/dpdk-uroce")
+        if sanitized_shims:
+            self.build = sanitized_shims.resolve()
+            self._run("ninja", *SHIMS)
+            for shim in SHIMS:
+                shutil.copy(self.build / shim, self.prefix / "lib/uroce")
 
     def program(self, name: str) -> Path:
         """Builds a target of dts/programs if need be, and returns the path to run it by."""

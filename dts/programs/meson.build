@@ -20,10 +20,28 @@ foreach name, sanitizer : {'verbs-processes': [], 'verbs-processes-asan': ['-fsa
         override_options: ['optimization=0', 'b_sanitize=none'],
     )
 endforeach
+executable('verbs-stress', 'verbs_stress.cpp', dependencies: [base, ibverbs],
+    override_options: 'optimization=1')
+executable('guest-check',
+    'guest_check/copies.cpp',
+    'guest_check/costs.cpp',
+    'guest_check/kept_memory.cpp',
+    'guest_check/lifetimes.cpp',
+    'guest_check/lost_memory.cpp',
+    'guest_check/main.cpp',
+    'guest_check/polling.cpp',
+    'guest_check/process_life.cpp',
+    'guest_check/shared_memory.cpp',
+    dependencies: [base, ibverbs, dependency('dl')],
+    override_options: test_options,
+)
 
 mpi = dependency('ompi-c', include_type: 'system')
 executable('mpi-allreduce', 'mpi_allreduce.cpp', dependencies: mpi)
+executable('mpi-buffers', 'mpi_buffers.cpp', dependencies: mpi)
 executable('mpi-rate', 'mpi_rate.cpp', dependencies: mpi)
+executable('fabric-cache', 'fabric_cache.cpp', link_args: '-Wl,--no-as-needed,-lc',
+    dependencies: [base, dependency('libfabric')], override_options: test_options)
 
 rdmacm = dependency('librdmacm')
 executable('cm-check', 'cm_check.cpp', dependencies: [base, ibverbs, rdmacm, threads])
@@ -31,5 +49,6 @@ executable('preload-check', 'preload_check.cpp', dependencies: [base, threads])
 executable('cm-cycle', 'cm_cycle.cpp', dependencies: [base, ibverbs, rdmacm])
 executable('trust-check', 'trust_check/main.cpp', dependencies: [abi, ibverbs, rdmacm, threads],
     override_options: 'optimization=1')
-executable('deny-process-vm', 'deny_process_vm.cpp')
+executable('deny-calls', 'deny_calls.cpp',
+    override_options: ['optimization=0', 'b_sanitize=none'])
 shared_module('few-mbufs', 'few_mbufs.cpp', name_prefix: '', dependencies: dependency('dl'))

@@ -4,7 +4,6 @@
 #include "crashes.hpp"
 #include "greed.hpp"
 #include "isolation.hpp"
-#include "lost_memory.hpp"
 #include "misconduct.hpp"
 
 namespace trust_check {
@@ -24,19 +23,7 @@ void run(std::span<char*> arguments) {
         {"socket-garbage", socket_garbage},
         {"unread-events", unread_events},
         {"cq-overrun", cq_overrun},
-        {"munmap", after_munmap},
-        {"mmap-over", after_mmap_over},
-        {"mremap-away", after_mremap_away},
-        {"mremap-smaller", after_mremap_smaller},
-        {"free", after_free},
-        {"realloc", after_realloc},
-        {"shmdt", after_shmdt},
-        {"hole", around_a_hole},
-        {"before-the-poll", before_the_poll},
-        {"on-demand", on_demand},
-        {"truncate", after_truncation},
-        {"truncate-small-send", small_send_after_truncation},
-        {"truncate-small-receive", small_receive_after_truncation},
+        {"write", [] { Pair().require_working(); }},
         {"kills", [&] { kills(number()); }},
         {"outlive", outlive_the_daemon},
         {"all-qps", all_qps},
