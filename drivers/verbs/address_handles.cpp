@@ -28,16 +28,16 @@ wire::Envelope read_header(Context& context, const ibv_grh& grh) {
 
 // One address can be on several VLANs, so the completion's own word on the GID comes first.
 uint8_t reply_gid(Context& context, const wire::Envelope& arrived, uint8_t arrival_index) {
-    const abi::QueryGids::Reply table = context.call(abi::QueryGids{});
+    const auto table = context.gids();
     const auto fits = [&](const abi::QueryGids::Entry& gid) {
         return wire::Gid::from_bytes(gid.entry.gid.raw) == arrived.destination &&
                (gid.entry.gid_type == IBV_GID_TYPE_ROCE_V1) ==
                    (arrived.network == wire::NetworkType::grh);
     };
-    if (arrived.destination.is_multicast() || fits(table.entries[arrival_index]))
+    if (arrived.destination.is_multicast() || fits(table->entries[arrival_index]))
         return arrival_index;
-    const auto* found = std::ranges::find_if(table.entries, fits);
-    if (found == std::end(table.entries))
+    const auto* found = std::ranges::find_if(table->entries, fits);
+    if (found == std::end(table->entries))
         context.reject(ENOENT, "ibv_init_ah_from_wc: the device has no GID {}",
                        arrived.destination.to_string());
     return found->entry.gid_index;

@@ -24,7 +24,8 @@ struct CompletionChannel : ibv_comp_channel {
     }
 
     abi::Handle handle = 0;
-    Fd descriptor;
+    GuestSocket socket;
+    std::shared_ptr<std::atomic<bool>> context_is_closed;
     std::mutex lock;
     // With the daemon gone, each CQ gets a last event, so that its flushed completions are seen.
     std::set<Cq*> owed_last_event;

@@ -1,39 +1,14 @@
 #include "verbs/context.hpp"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <sys/eventfd.h>
-#include <sys/prctl.h>
+#include <valgrind/memcheck.h>
 
-#include "shim/uncancellable.hpp"
-#include "verbs/cq.hpp"
-#include "verbs/registry.hpp"
+#include <thread>
+
+#include "verbs/mappings.hpp"
 
 namespace uroce::verbs {
-namespace {
-
-std::mutex contexts_lock;
-std::set<Context*>& all_contexts() {
-    static auto* contexts = new std::set<Context*>;  // outlives the program's destructors
-    return *contexts;
-}
-
-const char kProbe = 0;
-uint64_t probe_address() { return reinterpret_cast<uint64_t>(&kProbe); }
-
-// For a daemon that process_vm_readv does not work for.
-class MemoryFile {
-public:
-    std::span<const int> descriptors() const { return {&number_, file_ ? 1U : 0U}; }
-
-private:
-    Fd file_{::open("/proc/self/mem", O_RDWR | O_CLOEXEC)};
-    int number_ = file_.get();
-};
 
 using shim::Uncancellable;
-
-}  // namespace
 
 Context::Context(Device& device) : verbs_context{} {
     sz = sizeof(verbs_context);
@@ -44,81 +19,98 @@ Context::Context(Device& device) : verbs_context{} {
                            add_query_ops, add_srq_ops})
         add(*this);
 
-    connection_ = connect();
-    abi::OpenDevice request{.probe_address = probe_address(), .run = abi::run_from_environment()};
+    abi::OpenDevice request{.run = abi::run_from_environment()};
     std::memcpy(request.device, device.name, sizeof request.device);
-    const auto reply = call(request, MemoryFile().descriptors(), &wake_events_);
-    if (wake_events_.size() != reply.workers + 1) fail(EPROTO, "descriptors are missing");
-    async_events_ = std::move(wake_events_.front());
-    wake_events_.erase(wake_events_.begin());
-    token_ = reply.token;
-    doorbells_ = reinterpret_cast<abi::Doorbell*>(map(reply.doorbells));
-    context.cmd_fd = connection_.get();
-    context.async_fd = async_events_.get();
+    connection_ = new Connection(device.socket);
+    try {
+        abi::OpenDevice::Reply reply{};
+        std::vector<Fd> files = connection_.load()->enter(request, reply);
+        token_ = reply.token;
+        workers_never_yield_ = reply.workers_never_yield;
+        async_events = GuestSocket(std::move(files[abi::kAsyncEvents]));
+        life_sign_ = Mapping(files[abi::kLifeSign].get(), sizeof(abi::LifeSign), PROT_READ);
+        registrations_ = new Registrations(files[abi::kMemoryStatus]);
+        doorbells_ = {reinterpret_cast<abi::Doorbell*>(map(reply.doorbells)), reply.workers};
+    } catch (...) {
+        release();
+        throw;
+    }
+    context.cmd_fd = connection_.load()->descriptor();
+    context.async_fd = async_events.number();
 
-    [[maybe_unused]] static const int once =
-        ::pthread_atfork(prepare_fork, resume_parent, resume_child);
-    const std::scoped_lock lock(contexts_lock);
-    all_contexts().insert(this);
+    const ProcessLock lock;
+    next_open = lock.first_context();
+    std::atomic_signal_fence(std::memory_order_release);
+    lock.first_context() = this;
 }
 
 Context::~Context() {
-    Registry::get().remove_all(*this);
-    status_of([&] { call(abi::CloseContext{}); });
-    const std::scoped_lock lock(contexts_lock);
-    all_contexts().erase(this);
-}
-
-Fd Context::connect() {
-    Fd connection = abi::connect_to(ours<Device>(context.device).socket);
-    // Under Yama, only a process named here may use process_vm_readv on us.
-    const int saved_errno = errno;
-    if (const pid_t daemon = abi::peer_of(connection.get()).pid) ::prctl(PR_SET_PTRACER, daemon);
-    errno = saved_errno;
-    return connection;
-}
-
-void Context::prepare_fork() {
-    Registry::get().lock();
-    contexts_lock.lock();
-    for (Context* context : all_contexts())
-        for (std::mutex* lock : context->locks()) lock->lock();
-}
-
-void Context::resume_parent() {
-    for (Context* context : all_contexts())
-        for (std::mutex* lock : context->locks()) lock->unlock();
-    contexts_lock.unlock();
-    Registry::get().unlock();
-}
-
-void Context::resume_child() {
-    resume_parent();
-    Registry::get().disown_all();
-    for (Context* context : all_contexts()) {
-        if (status_of([&] { context->rejoin(); }) != 0) context->mark_dead();
+    {
+        const ProcessLock lock;
+        Context** link = &lock.first_context();
+        while (*link != this) link = &(*link)->next_open;
+        *link = next_open;
     }
+    while (visitors > 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    // A child that never used the context has nothing to leave.
+    if (registrations_if_any() && !connection_.load()->is_usable())
+        status_of([&] { rejoin(*connection_); });
+    release();
 }
 
-// The inherited connection keeps the context alive until ours does, even if the parent exits.
-void Context::rejoin() {
-    const Uncancellable uncancellable;
-    const Fd inherited = std::move(connection_);
-    connection_ = connect();
-    context.cmd_fd = connection_.get();
-    call(abi::JoinContext{token_, probe_address()}, MemoryFile().descriptors());
+void Context::release() {
+    // First, so that a thread that waits for events can tell this from the daemon's end.
+    *is_closed = true;
+    async_events.close();
+    if (Connection& connection = *connection_; connection.is_usable()) {
+        const abi::CloseContext request{fork_count() != forks_before_};
+        abi::Empty reply;
+        abi::Exchange exchange(std::as_writable_bytes(std::span(&reply, 1)));
+        connection.exchange(exchange, request.kOp, std::as_bytes(std::span(&request, 1)));
+    }
+    delete connection_;
+    delete registrations_;
+    for (const Mapping* chunk : chunks_) delete chunk;
+}
+
+void Context::forget_parent() {
+    // Another thread may have been changing them, so they can be neither used nor freed. They stay
+    // within a leak checker's sight.
+    if (Registrations* inherited = registrations_.exchange(nullptr)) inherited->abandon();
+    visitors = 0;
+    new (&rejoin_lock_) std::mutex;
+    new (&reports_lock_) std::mutex;
+}
+
+Connection& Context::rejoin(const Connection& useless) {
+    const std::scoped_lock lock(rejoin_lock_);
+    if (connection_ != &useless) return *connection_;
+    try {
+        auto connection = std::make_unique<Connection>(ours<Device>(context.device).socket);
+        abi::Empty reply;
+        const std::vector<Fd> files = connection->enter(abi::JoinContext{token_}, reply);
+        if (!registrations_) registrations_ = new Registrations(files[abi::kMemoryStatus]);
+        context.cmd_fd = connection->descriptor();
+        connection->earlier.reset(connection_);
+        connection_ = connection.release();
+    } catch (const Error& error) {
+        if (error.code() == ENODEV) mark_dead();
+        throw;
+    }
+    // An inherited one has kept the context alive until now, even if the parent has ended. Any
+    // other may be in use by a thread that has yet to notice.
+    if (Connection& earlier = *connection_.load()->earlier; earlier.is_inherited()) earlier.close();
+    return *connection_;
 }
 
 std::vector<Fd> Context::exchange(abi::Op op, std::span<const std::byte> request,
                                   std::span<const int> sent, std::span<std::byte> reply) {
-    const Uncancellable uncancellable;
-    const std::scoped_lock lock(command_lock_);
-    try {
-        if (!is_dead())
-            return abi::exchange(connection_.get(), static_cast<uint32_t>(op), request, sent,
-                                 reply);
-    } catch (const Error& error) {
-        if (error.code() != ECONNRESET && error.code() != EPIPE) throw;
+    if (!is_dead()) {
+        Connection* connection = connection_;
+        if (!connection->is_usable() || !registrations_if_any()) connection = &rejoin(*connection);
+        abi::Exchange exchange(reply);
+        connection->exchange(exchange, op, request, sent);
+        if (exchange.error() != ECONNRESET) return exchange.take();
         mark_dead();
     }
     fail(EIO, "the daemon has gone");
@@ -134,67 +126,76 @@ abi::Destroy::Reply Context::destroy(abi::Handle handle) {
 }
 
 uint8_t* Context::map(abi::Location location) {
-    const std::scoped_lock lock(chunks_lock_);
-    Mapping& chunk = chunks_.at(location.chunk);
-    if (!chunk.data()) {
+    std::atomic<Mapping*>& chunk = chunks_.at(location.chunk);
+    if (!chunk) {
         std::vector<Fd> files;
         const auto reply = call(abi::MapChunk{location.chunk}, {}, &files);
-        chunk = Mapping(files.at(0).get(), reply.size);
+        auto* mapping = new Mapping(files.at(0).get(), reply.size);
+        if (Mapping* none = nullptr; !chunk.compare_exchange_strong(none, mapping)) delete mapping;
     }
-    return chunk.data() + location.offset;
+    return chunk.load()->data() + location.offset;
+}
+
+abi::Ring Context::map(const abi::RingLayout& ring) {
+    if (ring.capacity == 0) return {};
+    uint8_t* memory = map(ring.location);
+    // An earlier queue may have left bytes here that a program sent without initialising them.
+    VALGRIND_MAKE_MEM_DEFINED(memory, ring.size());
+    return {memory, ring};
+}
+
+std::unique_ptr<abi::QueryGids::Reply> Context::gids() {
+    auto table = std::make_unique<abi::QueryGids::Reply>();
+    const abi::QueryGids request;
+    exchange(request.kOp, std::as_bytes(std::span(&request, 1)), {},
+             std::as_writable_bytes(std::span(table.get(), 1)));
+    return table;
 }
 
 abi::QueryGids::Entry Context::gid(uint32_t port, uint32_t index) {
     if (port != 1) reject(EINVAL, "query GID: port_num is {}; the only port is 1", port);
     if (index >= abi::kMaxGids)
         reject(EINVAL, "query GID: index {} is past the table's {} entries", index, abi::kMaxGids);
-    return call(abi::QueryGids{}).entries[index];
+    return gids()->entries[index];
 }
 
 void Context::ring(unsigned worker, uint32_t qpn) {
-    if (doorbells_[worker].ring_needs_wake(qpn)) {
-        const Uncancellable uncancellable;
-        ::eventfd_write(wake_events_[worker].get(), 1);
-    }
+    if (!doorbells_[worker].ring_needs_wake(qpn) || workers_never_yield_) return;
+    const int saved_errno = errno;
+    status_of([&] {
+        if (const Connection& connection = *connection_; !connection.wake(worker))
+            rejoin(connection).wake(worker);
+    });
+    errno = saved_errno;
+}
+
+// Its region has been deregistered or changed since the message came.
+void Context::scatter_with_care(const abi::Cqe& entry) {
+    const int saved_errno = errno;
+    const Registrations* registered = registrations_if_any();
+    abi::MemoryStatus* status = registered ? &registered->status() : nullptr;
+    const bool is_absent =
+        !status || status->region(entry.target.region) == abi::RegionState::absent;
+    abi::Scatter request{entry.target, entry.byte_len};
+    std::memcpy(request.payload, entry.payload, sizeof request.payload);
+    if (!is_absent)
+        status_of([&] { call(request); });
+    else if (fault_in(entry.target.address, entry.byte_len, true))
+        std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
+    errno = saved_errno;
 }
 
 // A full queue is how many programs pace themselves, so it is no misuse, and rarely worth a word.
 int Context::report(int error, fmt::string_view format, fmt::format_args args) {
     status_of([&] {
         abi::Report request{.misuse = error == EINVAL || error == EFAULT || error == EBUSY};
-        if (const std::scoped_lock lock(chunks_lock_);
+        if (const std::scoped_lock lock(reports_lock_);
             !request.misuse && !reports_.admit(Clock::now()))
             return;
         fmt::vformat(format, args).copy(request.text, sizeof request.text);
         call(request);
     });
     return errno = error;
-}
-
-bool Context::wait_after_empty_poll(const void* cq) {
-    Waiting& waiting = Waiting::of_this_thread();
-    if (!waiting.has_come_round(cq)) return false;
-    look_for_daemon();
-    waiting.for_completion(workers());
-    return true;
-}
-
-void Context::look_for_daemon() {
-    timespec now{};
-    ::clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    const long period = now.tv_sec * 16 + (now.tv_nsec >> 26);
-    if (last_look_.load(std::memory_order_relaxed) == period) return;
-    last_look_.store(period, std::memory_order_relaxed);
-
-    const Uncancellable uncancellable;
-    pollfd status{async_events_.get(), POLLRDHUP};
-    if (::poll(&status, 1, 0) == 1) mark_dead();
-}
-
-Read read_event(int descriptor, abi::Event& event) {
-    const ssize_t size = ::read(descriptor, &event, sizeof event);
-    if (size == sizeof event) return Read::event;
-    return size == 0 || errno == ECONNRESET ? Read::daemon_gone : Read::none;
 }
 
 void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& condition,

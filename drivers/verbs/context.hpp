@@ -7,20 +7,20 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
-#include <set>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "abi/commands.hpp"
-#include "abi/socket.hpp"
+#include "abi/memory.hpp"
 #include "base/mapping.hpp"
 #include "base/rate_limit.hpp"
+#include "verbs/connection.hpp"
 #include "verbs/entry.hpp"
-#include "verbs/readable_regions.hpp"
+#include "verbs/registrations.hpp"
+#include "verbs/waiting.hpp"
 
 namespace uroce::verbs {
-
-struct Cq;
 
 // Lives as long as the process, so that lists and contexts need not count references.
 struct Device : ibv_device {
@@ -29,6 +29,7 @@ struct Device : ibv_device {
     std::array<void*, 16> zeroes{};
     std::string socket;
     __be64 guid = 0;
+    Device* next_known = nullptr;
 };
 
 class Context : public verbs_context {
@@ -49,6 +50,17 @@ public:
         if (received) *received = std::move(descriptors);
         return reply;
     }
+    // Neither allocates nor throws, and so cannot connect anew.
+    template <class Command>
+    std::optional<typename Command::Reply> try_call(const Command& command) {
+        Connection& connection = *connection_.load();
+        if (is_dead() || !connection.is_usable()) return std::nullopt;
+        typename Command::Reply reply{};
+        abi::Exchange exchange(std::as_writable_bytes(std::span(&reply, 1)));
+        connection.exchange(exchange, Command::kOp, std::as_bytes(std::span(&command, 1)));
+        return exchange.error() ? std::nullopt : std::optional(reply);
+    }
+
     // Succeeds once the daemon has gone, so that programs can still clean up.
     abi::Destroy::Reply destroy(abi::Handle handle);
 
@@ -61,16 +73,16 @@ public:
     }
 
     uint8_t* map(abi::Location location);
-    abi::Ring map(const abi::RingLayout& ring) {
-        return ring.capacity ? abi::Ring(map(ring.location), ring) : abi::Ring();
-    }
+    abi::Ring map(const abi::RingLayout& ring);
+
+    // Too large for a small stack.
+    std::unique_ptr<abi::QueryGids::Reply> gids();
     abi::QueryGids::Entry gid(uint32_t port, uint32_t index);
 
-    std::span<const abi::Doorbell> workers() const { return {doorbells_, wake_events_.size()}; }
     void ring(unsigned worker, uint32_t qpn);
     // 0, unless a fault rule says otherwise.
     int consult(abi::Post post) {
-        if (!doorbells_->posts_may_fail.load(std::memory_order_relaxed)) return 0;
+        if (!doorbells_[0].posts_may_fail.load(std::memory_order_relaxed)) return 0;
         return status_of([&] { call(abi::Consult{post}); });
     }
 
@@ -85,51 +97,70 @@ public:
         throw Error(report(error, format, fmt::make_format_args(args...)), "");
     }
 
-    bool is_dead() const { return dead_.load(std::memory_order_relaxed); }
+    bool is_dead() const {
+        return dead_.load(std::memory_order_relaxed) || !life_sign_.as<abi::LifeSign>().is_alive();
+    }
     void mark_dead() { dead_ = true; }
-    // True if it waited, and the caller must look again.
-    bool wait_after_empty_poll(const void* cq);
 
+    // True if it waited, and the caller must look again.
+    bool wait_after_empty_poll(const void* cq) const {
+        return !workers_never_yield_ && Waiting::of_this_thread().after_empty_poll(cq, doorbells_);
+    }
+
+    // Null in a forked child, until its first command.
+    Registrations* registrations_if_any() const {
+        return registrations_.load(std::memory_order_acquire);
+    }
     // Copies a small message out of its completion, which is being polled.
     void scatter(const abi::Cqe& entry) {
+        const Registrations* registered = registrations_if_any();
+        if (!registered || !registered->status().is_intact(entry.target.region))
+            return scatter_with_care(entry);
         std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
     }
-    // Where a post may read these bytes by itself, or null if it must leave that to the worker.
-    const uint8_t* find_readable(const ibv_sge& sge) const { return readable.find(sge); }
+    const uint8_t* find_readable(const ibv_sge& sge) const {
+        const Registrations* registered = registrations_if_any();
+        return registered ? registered->find_readable(sge) : nullptr;
+    }
 
-    ReadableRegions readable;
+    // In a forked child, before anything else runs.
+    void forget_parent();
+
+    GuestSocket async_events;
     std::atomic<bool> fatal_reported = false;
+    // For threads that wait on a channel, which a program need not destroy first.
+    const std::shared_ptr<std::atomic<bool>> is_closed = std::make_shared<std::atomic<bool>>();
+
+    // The ProcessLock guards the list. Whoever finds the context there counts as a visitor
+    // until done with it.
+    Context* next_open = nullptr;
+    std::atomic<unsigned> visitors = 0;
 
 private:
-    static void prepare_fork();
-    static void resume_parent();
-    static void resume_child();
-
     std::vector<Fd> exchange(abi::Op op, std::span<const std::byte> request,
                              std::span<const int> sent, std::span<std::byte> reply);
-    // In the order in which they may be taken.
-    std::array<std::mutex*, 2> locks() { return {&chunks_lock_, &command_lock_}; }
-    void look_for_daemon();
-    Fd connect();
-    void rejoin();
+    // Replaces the connection, unless another thread has.
+    Connection& rejoin(const Connection& useless);
+    void release();
     int report(int error, fmt::string_view format, fmt::format_args args);
+    [[gnu::cold]] void scatter_with_care(const abi::Cqe& entry);
 
-    std::mutex command_lock_;
-    Fd connection_;
-    Fd async_events_;
-    abi::ContextToken token_{};
-    std::mutex chunks_lock_;
-    std::array<Mapping, abi::kMaxChunks> chunks_;
-    abi::Doorbell* doorbells_ = nullptr;
-    std::vector<Fd> wake_events_;
-    RateLimit reports_;
+    abi::Token token_{};
+    const uint64_t forks_before_ = fork_count();
+    std::span<abi::Doorbell> doorbells_;
+    bool workers_never_yield_ = false;
+    Mapping life_sign_;
     std::atomic<bool> dead_ = false;
-    std::atomic<long> last_look_ = 0;
-};
 
-// Waits for one, unless the descriptor is non-blocking. With `none`, errno says why.
-enum class Read : uint8_t { event, none, daemon_gone };
-Read read_event(int descriptor, abi::Event& event);
+    // These own what they point to. They change by one store, which a fork cannot cut in two.
+    std::atomic<Connection*> connection_ = nullptr;
+    std::atomic<Registrations*> registrations_ = nullptr;
+    std::array<std::atomic<Mapping*>, abi::kMaxChunks> chunks_{};
+
+    std::mutex rejoin_lock_;
+    std::mutex reports_lock_;
+    RateLimit reports_;
+};
 
 // Blocks until the program has acknowledged that many, as destroying an object must.
 void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& condition,

@@ -1,6 +1,5 @@
 // Finding and opening devices.
 #include <algorithm>
-#include <list>
 
 #include "base/text.hpp"
 #include "verbs/context.hpp"
@@ -10,17 +9,16 @@ namespace {
 
 Device& remembered(const std::string& socket, const abi::ListDevices::Device& listed,
                    unsigned index) {
-    static std::mutex lock;
-    static auto* devices = new std::list<Device>;  // outlives the program's destructors
-    [[maybe_unused]] static const int once =
-        ::pthread_atfork([] { lock.lock(); }, [] { lock.unlock(); }, [] { lock.unlock(); });
-    const std::scoped_lock guard(lock);
-    for (Device& known : *devices)
-        if (known.socket == socket && known.guid == listed.guid &&
-            std::strcmp(known.name, listed.name) == 0)
-            return known;
-
-    Device& device = devices->emplace_back();
+    // Without a lock, which a fork could leave held.
+    static std::atomic<Device*> first_known = nullptr;
+    Device* first = first_known;
+    for (Device* known = first; known; known = known->next_known)
+        if (known->socket == socket && known->guid == listed.guid &&
+            std::strcmp(known->name, listed.name) == 0)
+            return *known;
+    auto fresh = std::make_unique<Device>();
+    Device& device = *fresh;
+    device.next_known = first;
     device.socket = socket;
     device.guid = listed.guid;
     device.node_type = IBV_NODE_CA;
@@ -29,7 +27,8 @@ Device& remembered(const std::string& socket, const abi::ListDevices::Device& li
     set_text(device.dev_name, fmt::format("uverbs{}", index));
     set_text(device.dev_path, fmt::format("/sys/class/infiniband_verbs/{}", device.dev_name));
     set_text(device.ibdev_path, fmt::format("/sys/class/infiniband/{}", device.name));
-    return device;
+    return first_known.compare_exchange_strong(first, &device) ? *fresh.release()
+                                                               : remembered(socket, listed, index);
 }
 
 abi::ListDevices::Reply list_devices(const std::string& socket) {
@@ -71,11 +70,10 @@ UROCE_VERB ibv_context* ibv_open_device(ibv_device* device) {
 }
 
 UROCE_VERB int ibv_close_device(ibv_context* context) {
-    delete &Context::of(context);
-    return 0;
+    return status_of([&] { delete &Context::of(context); });
 }
 
-// Nothing is pinned, so a fork changes nothing for the parent's regions.
+// The daemon reaches the parent's own pages, so a fork changes nothing for the parent's regions.
 UROCE_VERB int ibv_fork_init() { return 0; }
 UROCE_VERB ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
 

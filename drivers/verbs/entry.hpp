@@ -5,14 +5,17 @@
 #include <type_traits>
 
 #include "base/error.hpp"
+#include "shim/uncancellable.hpp"
 
 #define UROCE_VERB extern "C" [[gnu::visibility("default")]]
 
 namespace uroce::verbs {
 
-// Returns 0 or the error, which is also left in errno.
+// Returns 0 or the error, which is also left in errno. As on Linux, such a verb is no cancellation
+// point.
 template <class Body>
 int status_of(Body body) {
+    const shim::Uncancellable uncancellable;
     try {
         body();
         return 0;

@@ -1,4 +1,7 @@
 // Completion channels and async events.
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
 #include "verbs/channel.hpp"
 #include "verbs/cq.hpp"
 
@@ -24,6 +27,27 @@ Subject subject_of(ibv_event_type type) {
     }
 }
 
+// Waits for one, unless the descriptor is non-blocking. With `none`, errno says why.
+enum class Read : uint8_t { event, none, end };
+
+Read read_event(int descriptor, abi::Event& event) {
+    const ssize_t size = ::read(descriptor, &event, sizeof event);
+    if (size == sizeof event) return Read::event;
+    return size == 0 || (size < 0 && errno == ECONNRESET) ? Read::end : Read::none;
+}
+
+// Another thread has destroyed what this one waits on, so none of that may be touched. On Linux
+// the wait goes on until it is cancelled, or interrupted as a read is.
+int wait_for_ever() {
+    for (uint32_t never = 0;;) {
+        int type = 0;
+        ::pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);  // NOLINT
+        const long result = ::syscall(SYS_futex, &never, FUTEX_WAIT_PRIVATE, 0, nullptr);
+        ::pthread_setcanceltype(type, nullptr);
+        if (result < 0) return -1;
+    }
+}
+
 Cq* last_event(CompletionChannel& channel) {
     Context::of(channel.context).mark_dead();
     const std::scoped_lock lock(channel.lock);
@@ -40,9 +64,10 @@ UROCE_VERB ibv_comp_channel* ibv_create_comp_channel(ibv_context* verbs) {
         auto channel = std::make_unique<CompletionChannel>();
         std::vector<Fd> descriptors;
         channel->handle = Context::of(verbs).call(abi::CreateChannel{}, {}, &descriptors).handle;
-        channel->descriptor = std::move(descriptors.at(0));
+        channel->socket = GuestSocket(std::move(descriptors.at(0)));
+        channel->context_is_closed = Context::of(verbs).is_closed;
         channel->context = verbs;
-        channel->fd = channel->descriptor.get();
+        channel->fd = channel->socket.number();
         return channel.release();
     });
 }
@@ -50,18 +75,24 @@ UROCE_VERB ibv_comp_channel* ibv_create_comp_channel(ibv_context* verbs) {
 UROCE_VERB int ibv_destroy_comp_channel(ibv_comp_channel* verbs) {
     return status_of([&] {
         auto& channel = ours<CompletionChannel>(verbs);
-        Context::of(verbs->context).destroy(channel.handle);
+        Context& context = Context::of(verbs->context);
+        // First, so that a thread that waits on it can tell this from the daemon's end.
+        if (const std::scoped_lock lock(channel.lock); channel.refcnt == 0) channel.socket.close();
+        context.destroy(channel.handle);
         delete &channel;
     });
 }
 
-UROCE_VERB int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** verbs, void** cq_context) {
+UROCE_VERB int ibv_get_cq_event(ibv_comp_channel* verbs, ibv_cq** out, void** cq_context) {
     abi::Event event{};
-    const Read result = read_event(channel->fd, event);
-    Cq* cq = result == Read::daemon_gone ? last_event(ours<CompletionChannel>(channel))
-                                         : reinterpret_cast<Cq*>(event.cookie);
+    auto& channel = ours<CompletionChannel>(verbs);
+    const FileIdentity socket = channel.socket;
+    const Read result = read_event(channel.fd, event);
+    if (result == Read::end && (!socket.still_holds() || *channel.context_is_closed))
+        return wait_for_ever();
+    Cq* cq = result == Read::end ? last_event(channel) : reinterpret_cast<Cq*>(event.cookie);
     if (!cq) return -1;
-    *verbs = cq->verbs();
+    *out = cq->verbs();
     *cq_context = cq->cq_context;
     return 0;
 }
@@ -72,10 +103,12 @@ UROCE_VERB void ibv_ack_cq_events(ibv_cq* cq, unsigned count) {
 
 UROCE_VERB int ibv_get_async_event(ibv_context* verbs, ibv_async_event* out) {
     abi::Event event{.type = IBV_EVENT_DEVICE_FATAL};
+    Context& context = Context::of(verbs);
+    const FileIdentity socket = context.async_events;
     const Read result = read_event(verbs->async_fd, event);
     if (result == Read::none) return -1;
-    if (result == Read::daemon_gone) {
-        Context& context = Context::of(verbs);
+    if (result == Read::end) {
+        if (!socket.still_holds()) return wait_for_ever();
         context.mark_dead();
         errno = EIO;
         if (context.fatal_reported.exchange(true)) return -1;

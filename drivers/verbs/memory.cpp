@@ -1,10 +1,8 @@
 // Regions, windows and device memory.
-#include <sys/mman.h>
+#include <valgrind/memcheck.h>
 
-#include "shim/uncancellable.hpp"
-#include "verbs/backing_file.hpp"
-#include "verbs/cq.hpp"
-#include "verbs/registry.hpp"
+#include "verbs/mappings.hpp"
+#include "verbs/objects.hpp"
 
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova
@@ -15,25 +13,20 @@ namespace {
 struct Region : ibv_mr {
     using Base = ibv_mr;
 
-    bool follows_addresses() const {
-        return !definition.device_memory && !(definition.access & IBV_ACCESS_ON_DEMAND);
-    }
-    void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined) {
+    // After the daemon has taken this definition.
+    void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined, Alias alias) {
         definition = defined;
         pd = domain;
         pd_use = use(domain);
         addr = defined.device_memory ? nullptr : reinterpret_cast<void*>(defined.address);
         length = defined.length;
-        if (!follows_addresses()) return;
-        Registry::get().add(*this);
-        if (defined.in_file) return;
-        const std::scoped_lock lock(Registry::get());
-        Context::of(context).readable.add(
-            lkey, defined.access & IBV_ACCESS_ZERO_BASED ? 0 : defined.iova, length, addr);
+        Context::of(context).registrations_if_any()->add(*this, defined, std::move(alias));
+        if (is_pinned(defined) && (defined.access & IBV_ACCESS_LOCAL_WRITE))
+            VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(addr, length);
     }
-    void lose_effect() const {
-        Context::of(context).readable.remove(lkey);
-        Registry::get().remove(*this);
+    Alias lose_effect() const {
+        Registrations* registered = Context::of(context).registrations_if_any();
+        return registered ? registered->remove(*this) : Alias();
     }
 
     abi::RegisterRegion definition{};
@@ -58,27 +51,16 @@ struct DeviceMemory : ibv_dm {
     size_t length = 0;
 };
 
-// As pinning does, this fails unless every page is there with the rights that are needed.
-int fault_in(uint64_t address, uint64_t length, bool writable) {
-    const uint64_t start = address & -uint64_t{static_cast<unsigned>(::getpagesize())};
-    return ::madvise(reinterpret_cast<void*>(start), address - start + length,
-                     writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
-}
-
-// Also notes what lies behind it, and returns the file that the daemon can map, if there is one.
-Fd check_memory(Context& context, abi::RegisterRegion& region) {
+// Also notes in the region what lies behind it.
+SharedPages pin(Context& context, abi::RegisterRegion& region) {
+    region.private_mappings = {};
+    region.alias = 0;
+    if (!is_pinned(region) || region.length > ~region.address) return {};
     const bool writable = region.access & IBV_ACCESS_LOCAL_WRITE;
-    if (region.device_memory || (region.access & IBV_ACCESS_ON_DEMAND) || region.length == 0 ||
-        region.length > ~region.address)
-        return {};
-    if (fault_in(region.address, region.length, writable) != 0)
+    if (!fault_in(region.address, region.length, writable))
         context.reject(EFAULT, "ibv_reg_mr: the {} bytes at {:#x} are not all mapped and {}",
                        region.length, region.address, writable ? "writable" : "readable");
-    const shim::Uncancellable uncancellable;
-    BackingFile file = find_backing_file(region.address, region.length);
-    region.in_file = file.exists;
-    region.file_offset = file.offset;
-    return std::move(file.path);
+    return examine_mappings(region);
 }
 
 template <class Command>
@@ -90,13 +72,13 @@ auto call_with(Context& context, const Command& command, const Fd& file) {
 ibv_mr* register_region(ibv_pd* pd, abi::RegisterRegion definition) {
     return pointer_from([&]() -> ibv_mr* {
         Context& context = Context::of(pd->context);
-        const Fd file = check_memory(context, definition);
+        SharedPages shared = pin(context, definition);
         auto region = std::make_unique<Region>();
-        const abi::Keyed reply = call_with(context, definition, file);
+        const abi::Keyed reply = call_with(context, definition, shared.file);
         region->context = pd->context;
         region->handle = reply.handle;
         region->lkey = region->rkey = reply.key;
-        region->take_effect(pd, definition);
+        region->take_effect(pd, definition, std::move(shared.alias));
         return region.release();
     });
 }
@@ -112,7 +94,7 @@ int advise(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* lis
         for (const ibv_sge& sge : std::span(list, count)) {
             const uint64_t address = context.call(abi::Locate{pd->handle, sge, writing}).address;
             if (advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT &&
-                fault_in(address, sge.length, writing) != 0 && (flags & IBV_ADVISE_MR_FLAG_FLUSH))
+                !fault_in(address, sge.length, writing) && (flags & IBV_ADVISE_MR_FLAG_FLUSH))
                 context.reject(EFAULT, "ibv_advise_mr: the {} bytes at {:#x} are not all mapped",
                                sge.length, address);
         }
@@ -213,12 +195,15 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
             wanted.address = wanted.iova = reinterpret_cast<uint64_t>(address);
             wanted.length = length;
         }
-        const Fd file = check_memory(context, wanted);
-        const abi::ReregisterRegion request{region.handle, wanted,
-                                            !(flags & IBV_REREG_MR_CHANGE_TRANSLATION)};
-        call_with(context, request, file);
-        region.lose_effect();
-        region.take_effect(pd, wanted);
+        // As with mlx5, pages are pinned anew only if they have to be.
+        const uint32_t had = region.definition.access;
+        const bool same_pages = !(flags & IBV_REREG_MR_CHANGE_TRANSLATION) &&
+                                !(wanted.access & ~had & IBV_ACCESS_LOCAL_WRITE) &&
+                                !((wanted.access ^ had) & IBV_ACCESS_ON_DEMAND);
+        SharedPages shared = same_pages ? SharedPages() : pin(context, wanted);
+        call_with(context, abi::ReregisterRegion{region.handle, wanted, same_pages}, shared.file);
+        Alias alias = region.lose_effect();
+        region.take_effect(pd, wanted, std::move(same_pages ? alias : shared.alias));
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;
 }

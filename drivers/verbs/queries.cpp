@@ -90,8 +90,8 @@ UROCE_VERB ssize_t _ibv_query_gid_table(ibv_context* verbs, ibv_gid_entry* out, 
     const int error = status_of([&] {
         Context& context = Context::of(verbs);
         if (flags) context.reject(EINVAL, "ibv_query_gid_table: flags are not 0");
-        const abi::QueryGids::Reply table = context.call(abi::QueryGids{});
-        for (const abi::QueryGids::Entry& gid : table.entries) {
+        const auto table = context.gids();
+        for (const abi::QueryGids::Entry& gid : table->entries) {
             if (is_empty(gid.entry)) continue;
             if (count == room)
                 context.reject(EINVAL, "ibv_query_gid_table: there are more than {} GIDs", room);

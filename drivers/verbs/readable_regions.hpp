@@ -12,7 +12,7 @@ namespace uroce::verbs {
 // A cache: a region that it lacks is left to the worker. Readers take no lock.
 class ReadableRegions {
 public:
-    // With the registry locked.
+    // With the ProcessLock.
     void add(uint32_t key, uint64_t iova, uint64_t length, const void* address) {
         Entry& entry = entries_[index(key)];
         entry.key = 0;
@@ -22,6 +22,10 @@ public:
         entry.key = key;
     }
     void remove(uint32_t key) { entries_[index(key)].key.compare_exchange_strong(key, 0); }
+
+    void clear() {
+        for (Entry& entry : entries_) entry.key = 0;
+    }
 
     // Null unless the SGE lies within a known region.
     const uint8_t* find(const ibv_sge& sge) const {

@@ -12,10 +12,15 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kTimeBetweenMoves = 1ms;
+// A progress loop, such as MPI's, takes less than this from one poll to the next.
+constexpr Duration kLongestGap = 1us;
+constexpr uint64_t kLeastPolls = 8;
+constexpr Duration kPolicyCheckInterval = 1ms;
 // A few bursts. The kernel adds its timer slack, usually 50 microseconds, to each of these.
 constexpr Duration kStreamingNap = 100us;
 constexpr Duration kShortestNap = 1ns;
+// A real-time thread has no slack.
+constexpr Duration kRealTimeNap = 20us;
 
 // The C library's own would make a poll a cancellation point.
 void nap(Duration time) {
@@ -25,29 +30,62 @@ void nap(Duration time) {
     errno = saved_errno;
 }
 
-}  // namespace
-
-void Waiting::for_completion(Workers workers) {
-    const Time now = Clock::now();
-    if (keep_clear_of(workers, now)) return nap(kStreamingNap);
-    if (yielder_.is_crowded(now)) return nap(kShortestNap);
-    yielder_.offer_core(now);
+bool has_real_time_policy() {
+    const int policy = ::sched_getscheduler(0) & ~SCHED_RESET_ON_FORK;
+    return policy == SCHED_FIFO || policy == SCHED_RR;
 }
 
-bool Waiting::keep_clear_of(Workers workers, Time now) {
+// Whether one is awake, and not known to be running on another core.
+bool may_need_this_core(const abi::Doorbell& worker) {
+    const CpuBits cpus = worker.worker_cpus.load(std::memory_order_relaxed);
+    return !worker.worker_asleep.load(std::memory_order_relaxed) && (!cpus || (cpus & this_cpu()));
+}
+
+}  // namespace
+
+bool Waiting::after_empty_poll(const void* cq, Workers workers) {
+    const Time now = Clock::now();
+    const bool is_waiting = is_plainly_waiting(cq, now);
+    bool is_check_due = false;
+    if (next_policy_check_ == Time()) {
+        next_policy_check_ = now + kPolicyCheckInterval;
+    } else if ((is_check_due = now >= next_policy_check_)) {
+        next_policy_check_ = now + kPolicyCheckInterval;
+        is_real_time_ = has_real_time_policy();
+    }
+    // A real-time thread yields to no worker. Even if it works between its polls, what it has been
+    // polling for so long can come only once it sleeps.
+    if (is_real_time_ && (is_waiting || is_check_due) &&
+        std::ranges::any_of(workers, may_need_this_core)) {
+        nap(kRealTimeNap);
+    } else if (is_waiting && !is_real_time_) {
+        wait(workers, now);
+    } else {
+        return false;
+    }
+    last_poll_ = Clock::now();
+    return true;
+}
+
+// A program that polls several CQs in turn is waiting only once it has been round them all.
+bool Waiting::is_plainly_waiting(const void* cq, Time now) {
+    if (now - std::exchange(last_poll_, now) > kLongestGap) polls_ = 0;
+    const bool has_come_round = cq == marked_cq_;
+    // The mark moves on ever more rarely, so it settles on a CQ of the round, however long that is.
+    if (std::has_single_bit(++polls_)) marked_cq_ = cq;
+    return has_come_round && polls_ >= kLeastPolls;
+}
+
+void Waiting::wait(Workers workers, Time now) {
     CpuBits taken = 0;
     bool streaming = false;
     for (const abi::Doorbell& worker : workers) {
         taken |= worker.worker_cpus.load(std::memory_order_relaxed);
         streaming |= worker.worker_streaming.load(std::memory_order_relaxed) != 0;
     }
-    if ((taken & this_cpu()) && now >= next_move_) {
-        const int saved_errno = errno;
-        move_away_from(taken);
-        errno = saved_errno;
-        next_move_ = now + kTimeBetweenMoves;
-    }
-    return streaming && ((taken & this_cpu()) || !yielder_.is_alone());
+    if (streaming && ((taken & this_cpu()) || !yielder_.is_alone())) return nap(kStreamingNap);
+    if (yielder_.is_crowded(now)) return nap(kShortestNap);
+    yielder_.offer_core(now);
 }
 
 }  // namespace uroce::verbs

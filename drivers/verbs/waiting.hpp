@@ -2,7 +2,6 @@
 #pragma once
 
 #include <span>
-#include <utility>
 
 #include "abi/rings.hpp"
 #include "base/yielder.hpp"
@@ -18,27 +17,24 @@ public:
         return waiting;
     }
 
-    void note_progress() { first_empty_ = nullptr; }
-
-    // A program that polls several CQs in turn is idle only once it has been round them all.
-    bool has_come_round(const void* empty_cq) {
-        if (first_empty_ && first_empty_ != empty_cq && ++others_ < kMostInRound) return false;
-        others_ = 0;
-        return std::exchange(first_empty_, empty_cq) != nullptr;
+    void note_progress() {
+        polls_ = 0;
+        next_policy_check_ = {};
     }
-
-    void for_completion(Workers workers);
+    // Returns whether it gave up the core.
+    bool after_empty_poll(const void* cq, Workers workers);
 
 private:
-    static constexpr unsigned kMostInRound = 32;
-
-    // Returns whether a worker is streaming, and this thread in its way.
-    bool keep_clear_of(Workers workers, Time now);
+    bool is_plainly_waiting(const void* cq, Time now);
+    void wait(Workers workers, Time now);
 
     Yielder yielder_;
-    const void* first_empty_ = nullptr;
-    unsigned others_ = 0;
-    Time next_move_;
+    Time last_poll_;
+    // Empty polls in a row with no work between them, and the CQ of one of them.
+    uint64_t polls_ = 0;
+    const void* marked_cq_ = nullptr;
+    Time next_policy_check_;
+    bool is_real_time_ = false;
 };
 
 }  // namespace uroce::verbs

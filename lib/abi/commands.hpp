@@ -12,6 +12,7 @@
 
 #include "abi/limits.hpp"
 #include "abi/rings.hpp"
+#include "base/interval_set.hpp"
 
 namespace uroce::abi {
 
@@ -27,7 +28,9 @@ enum class Op : uint32_t {
     end_follow,
     report,
     consult,
-    forget_memory,
+    begin_change,
+    yield_userfaults,
+    scatter,
     locate,
     open_device,
     join_context,
@@ -172,13 +175,31 @@ struct Consult {
     Post post;
 };
 
-// Part of a region has lost the memory that was registered. After the reply nothing touches it.
-struct ForgetMemory {
-    static constexpr Op kOp = Op::forget_memory;
-    Handle region;
-    uint64_t address;
-    uint64_t length;
+// The process is about to unmap, move or protect these pages. Copies to and from them wait until
+// it has filled in the outcome. This is how the daemon learns what userfaultfd does not tell it.
+struct BeginChange {
+    static constexpr Op kOp = Op::begin_change;
+    Interval pages;
+    uint8_t spares_shared;  // as MADV_DONTNEED does
+    struct Reply {
+        uint32_t outcome;  // in MemoryStatus::changes
+    };
+};
+
+// The program wants a userfaultfd of its own on these pages, and a mapping takes only one.
+struct YieldUserfaults {
+    static constexpr Op kOp = Op::yield_userfaults;
     using Reply = Empty;
+    Interval pages;
+};
+
+// Lands the payload of a completion that is being polled, in a region that is not intact.
+struct Scatter {
+    static constexpr Op kOp = Op::scatter;
+    using Reply = Empty;
+    ScatterTarget target;
+    uint32_t length;
+    uint8_t payload[sizeof(Cqe::payload)];
 };
 
 // Where part of an on-demand region lies in the program's memory.
@@ -192,39 +213,53 @@ struct Locate {
     };
 };
 
-struct ContextToken {
+struct Token {
     uint64_t secret[2];
-    bool operator==(const ContextToken&) const = default;
+    auto operator<=>(const Token&) const = default;
 };
 
-// Takes /proc/self/mem, if the program can open it. Returns the async event descriptor, then one
-// eventfd per worker.
+// How a process introduces its memory. The command takes its /proc/self/mem, and then two
+// userfaultfds, as far as it can open them.
+struct Process {
+    Token token;             // its own choice, the same in all its contexts
+    uint64_t probe_address;  // any readable byte, to see whether process_vm_readv works
+    // The context is to last until CloseContext, an exec or the process's end. So it does on
+    // Linux, where a mapping keeps it when the program closes all descriptors.
+    uint8_t outlives_connection;
+};
+
+// The descriptors that OpenDevice and JoinContext return. One eventfd per worker follows. All
+// eventfds have one inode, so each of these has a mark by which to know it, which F_GETSIG reads.
+enum ContextDescriptor : uint8_t { kAsyncEvents, kLifeSign, kMemoryStatus, kFirstWakeEvent };
+
 struct OpenDevice {
     static constexpr Op kOp = Op::open_device;
     Name device;
-    uint64_t probe_address;  // any readable byte, to see whether process_vm_readv works
-    uint64_t run;            // see Follow
+    Process process;
+    uint64_t run;  // see Follow
     struct Reply {
-        ContextToken token;
+        Token token;
         uint32_t workers;
+        uint8_t workers_never_yield;  // so they have cores of their own
         Location doorbells;
     };
 };
 
-// Lets a forked child use the context that it inherited, over a connection of its own. Regions
-// belong to the memory of the process that registers them. A context ends with its last
-// connection. Takes /proc/self/mem as OpenDevice does.
+// Lets a forked child use the context that it inherited, over a connection of its own, or a
+// process carry on that has closed its connection. Regions belong to the memory of the process
+// that registers them. A context ends with its last connection.
 struct JoinContext {
     static constexpr Op kOp = Op::join_context;
     using Reply = Empty;
-    ContextToken token;
-    uint64_t probe_address;
+    Token token;
+    Process process;
 };
 
 // Leaves the context. After the reply, the NIC no longer touches this process's memory.
 struct CloseContext {
     static constexpr Op kOp = Op::close_context;
     using Reply = Empty;
+    uint8_t has_forked;  // so a child may hold this connection, and join later
 };
 
 // Returns the file of one chunk of the arena. Chunks last as long as the context.
@@ -295,7 +330,9 @@ struct RegisterRegion {
     uint64_t address;
     uint64_t length;
     uint64_t iova;
-    uint8_t in_file;  // so the program's side must not touch it on the NIC's behalf
+    // The process's mappings that hold the range, whole. Empty if any of them is shared.
+    Interval private_mappings;
+    uint64_t alias;  // where shared memory is mapped a second time, for the NIC alone; or 0
     uint64_t file_offset;
 };
 
@@ -304,7 +341,7 @@ struct ReregisterRegion {
     static constexpr Op kOp = Op::reregister_region;
     Handle region;
     RegisterRegion attributes;
-    uint8_t same_memory;  // so what it has lost stays lost
+    uint8_t same_pages;  // so only the PD and the remote rights change
     using Reply = Empty;
 };
 

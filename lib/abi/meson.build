@@ -1,4 +1,6 @@
-abi_needs = [base, ibverbs.partial_dependency(compile_args: true)]
+# Only its header, through which the shims tell valgrind what the NIC has written.
+valgrind = dependency('valgrind').partial_dependency(compile_args: true)
+abi_needs = [base, valgrind, ibverbs.partial_dependency(compile_args: true)]
 abi = declare_dependency(
     link_with: static_library('abi', 'socket.cpp', dependencies: abi_needs,
         gnu_symbol_visibility: 'hidden'),

@@ -226,7 +226,7 @@ struct CqLayout {
 struct Event {
     uint64_t cookie;  // that of the CQ, QP or SRQ; 0 for the port and the device
     uint32_t type;    // ibv_event_type; unused on a completion channel
-    uint32_t reserved;
+    uint32_t round;   // the daemon's own
 };
 
 }  // namespace uroce::abi

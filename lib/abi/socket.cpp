@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+#include <valgrind/memcheck.h>
 
 #include <array>
 #include <cstdlib>
@@ -59,6 +60,73 @@ void poll_briefly(int socket) {
     }
 }
 
+// False with errno set.
+bool try_send(int socket, uint32_t code, std::span<const std::byte> body,
+              std::span<const int> descriptors) {
+    MessageHeader header{.code = code};
+    iovec parts[] = {{&header, sizeof header}, {const_cast<std::byte*>(body.data()), body.size()}};
+    msghdr message{.msg_iov = parts, .msg_iovlen = std::size(parts)};
+    Ancillary ancillary;
+    if (descriptors.size() > kMaxDescriptors) {
+        errno = E2BIG;
+        return false;
+    }
+    if (!descriptors.empty()) {
+        message.msg_control = &ancillary;
+        message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
+        cmsghdr* rights = CMSG_FIRSTHDR(&message);
+        rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+        rights->cmsg_level = SOL_SOCKET;
+        rights->cmsg_type = SCM_RIGHTS;
+        std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
+    }
+    // A command has padding, and attributes that its mask leaves out.
+    VALGRIND_MAKE_MEM_DEFINED(body.data(), body.size());
+    return TEMP_FAILURE_RETRY(::sendmsg(socket, &message, MSG_NOSIGNAL)) >= 0;
+}
+
+struct Received {
+    int error = 0;
+    const char* reason = nullptr;
+    size_t size = 0;  // of the body
+};
+
+// The first part is a MessageHeader.
+Received try_receive(int socket, std::span<iovec> parts,
+                     std::array<Fd, kMaxDescriptors>& descriptors) {
+    Ancillary ancillary;
+    msghdr message{.msg_iov = parts.data(),
+                   .msg_iovlen = parts.size(),
+                   .msg_control = &ancillary,
+                   .msg_controllen = sizeof ancillary};
+    const ssize_t size = TEMP_FAILURE_RETRY(::recvmsg(socket, &message, MSG_CMSG_CLOEXEC));
+    if (size < 0) return {errno, "no message could be received"};
+    const cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    if (rights && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
+        for (size_t i = 0; CMSG_LEN(i * sizeof(int)) < rights->cmsg_len; ++i) {
+            int descriptor = -1;
+            std::memcpy(&descriptor, CMSG_DATA(rights) + i * sizeof(int), sizeof descriptor);
+            descriptors[i] = Fd(descriptor);
+        }
+    }
+    const auto& header = *static_cast<const MessageHeader*>(parts[0].iov_base);
+    if (size == 0) return {ECONNRESET, "the other end closed the connection"};
+    if (message.msg_flags & MSG_CTRUNC) return {EMFILE, "no room for the descriptors of a message"};
+    // A long reason may be cut short.
+    if (size < ssize_t{sizeof header} || ((message.msg_flags & MSG_TRUNC) && parts.size() == 2))
+        return {EPROTO, "a message has an impossible size"};
+    if (header.version != kVersion)
+        return {EPROTO, "the program and the daemon come from different versions of uroce"};
+    return {.size = size - sizeof header};
+}
+
+std::vector<Fd> take_open(std::span<Fd> descriptors) {
+    std::vector<Fd> open;
+    for (Fd& descriptor : descriptors)
+        if (descriptor) open.push_back(std::move(descriptor));
+    return open;
+}
+
 }  // namespace
 
 std::string default_socket_path() {
@@ -109,69 +177,66 @@ ucred peer_of(int socket) {
 
 void send_message(int socket, uint32_t code, std::span<const std::byte> body,
                   std::span<const int> descriptors) {
-    MessageHeader header{.code = code};
-    iovec parts[] = {{&header, sizeof header}, {const_cast<std::byte*>(body.data()), body.size()}};
-    msghdr message{.msg_iov = parts, .msg_iovlen = std::size(parts)};
-    Ancillary ancillary;
-    if (descriptors.size() > kMaxDescriptors) fail(E2BIG, "too many descriptors for one message");
-    if (!descriptors.empty()) {
-        message.msg_control = &ancillary;
-        message.msg_controllen = CMSG_SPACE(descriptors.size_bytes());
-        cmsghdr* rights = CMSG_FIRSTHDR(&message);
-        rights->cmsg_len = CMSG_LEN(descriptors.size_bytes());
-        rights->cmsg_level = SOL_SOCKET;
-        rights->cmsg_type = SCM_RIGHTS;
-        std::memcpy(CMSG_DATA(rights), descriptors.data(), descriptors.size_bytes());
-    }
-    check(TEMP_FAILURE_RETRY(::sendmsg(socket, &message, MSG_NOSIGNAL)), "send a message");
+    check(try_send(socket, code, body, descriptors) ? 0 : -1, "send a message");
 }
 
 Message receive_message(int socket) {
-    Message result;
+    MessageHeader header;
     char body[kMaxMessageSize];
-    iovec parts[] = {{&result.header, sizeof result.header}, {body, sizeof body}};
-    Ancillary ancillary;
-    msghdr message{.msg_iov = parts,
-                   .msg_iovlen = std::size(parts),
-                   .msg_control = &ancillary,
-                   .msg_controllen = sizeof ancillary};
-    const size_t size = check(TEMP_FAILURE_RETRY(::recvmsg(socket, &message, MSG_CMSG_CLOEXEC)),
-                              "receive a message");
+    iovec parts[] = {{&header, sizeof header}, {body, sizeof body}};
+    std::array<Fd, kMaxDescriptors> descriptors;
+    const Received received = try_receive(socket, parts, descriptors);
+    if (received.error) throw Error(received.error, received.reason);
+    return {header, {body, received.size}, take_open(descriptors)};
+}
 
-    const cmsghdr* rights = CMSG_FIRSTHDR(&message);
-    if (rights && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
-        for (size_t at = 0; CMSG_LEN(at) < rights->cmsg_len; at += sizeof(int)) {
-            int descriptor = -1;
-            std::memcpy(&descriptor, CMSG_DATA(rights) + at, sizeof descriptor);
-            result.descriptors.emplace_back(descriptor);
-        }
+void Exchange::ask(int socket, uint32_t op, std::span<const std::byte> request,
+                   std::span<const int> descriptors) {
+    // A daemon that refuses a connection leaves its reason behind.
+    if (!try_send(socket, op, request, descriptors) && errno != EPIPE && errno != ECONNRESET) {
+        error_ = errno;
+        own_reason_ = "the command could not be sent";
+        return;
     }
-    if (size == 0) fail(ECONNRESET, "the other end closed the connection");
-    if (message.msg_flags & MSG_CTRUNC) fail(EMFILE, "no room for the descriptors of a message");
-    if (size < sizeof result.header || (message.msg_flags & MSG_TRUNC))
-        fail(EPROTO, "a message has an impossible size");
-    if (result.header.version != kVersion)
-        fail(EPROTO, "the program and the daemon come from different versions of uroce");
-    result.body.assign(body, size - sizeof result.header);
-    return result;
+    poll_briefly(socket);
+    receive(socket);
+    if (error_ == ECONNRESET && own_reason_) receive(socket);
+}
+
+void Exchange::await_if_deferred() {
+    while (error_ == EINPROGRESS && descriptors_[0]) {
+        const Fd socket = std::move(descriptors_[0]);
+        receive(socket.get());
+    }
+}
+
+void Exchange::receive(int socket) {
+    MessageHeader header;
+    iovec parts[] = {{&header, sizeof header},
+                     {reply_.data(), reply_.size()},
+                     {overflow_.data(), overflow_.size()}};
+    Received received = try_receive(socket, parts, descriptors_);
+    if (!received.error && header.code == 0 && received.size != reply_.size())
+        received = {EPROTO, "a reply has the wrong size"};
+    error_ = received.error ? received.error : static_cast<int>(header.code);
+    own_reason_ = received.reason;
+    size_ = received.size;
+}
+
+std::vector<Fd> Exchange::take() {
+    if (error_ == 0) return take_open(descriptors_);
+    if (own_reason_) throw Error(error_, own_reason_);
+    std::string reason(reinterpret_cast<const char*>(reply_.data()),
+                       std::min(size_, reply_.size()));
+    throw Error(error_, reason.append(overflow_.data(), size_ - reason.size()));
 }
 
 std::vector<Fd> exchange(int socket, uint32_t op, std::span<const std::byte> request,
                          std::span<const int> descriptors, std::span<std::byte> reply) {
-    Message answer;
-    try {
-        send_message(socket, op, request, descriptors);
-        poll_briefly(socket);
-        answer = receive_message(socket);
-    } catch (const Error& error) {
-        // A daemon that refuses a connection leaves its reason behind.
-        if (error.code() != EPIPE && error.code() != ECONNRESET) throw;
-        answer = receive_message(socket);
-    }
-    if (answer.header.code != 0) throw Error(static_cast<int>(answer.header.code), answer.body);
-    if (answer.body.size() != reply.size()) fail(EPROTO, "a reply has the wrong size");
-    std::memcpy(reply.data(), answer.body.data(), reply.size());
-    return std::move(answer.descriptors);
+    Exchange exchange(reply);
+    exchange.ask(socket, op, request, descriptors);
+    exchange.await_if_deferred();
+    return exchange.take();
 }
 
 }  // namespace uroce::abi

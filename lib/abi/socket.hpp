@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -15,7 +16,7 @@
 namespace uroce::abi {
 
 // Covers the commands and the rings. Both ends must have the same.
-inline constexpr uint32_t kVersion = 1;
+inline constexpr uint32_t kVersion = 2;
 
 inline constexpr size_t kMaxMessageSize = 16384;
 inline constexpr size_t kMaxDescriptors = 20;
@@ -26,7 +27,8 @@ inline constexpr const char* kDeviceVariable = "UROCE_DEVICE";
 inline constexpr const char* kRunVariable = "UROCE_RUN";  // in decimal; see Follow
 
 // Starts every message. A request's body is the command; a reply's is the command's Reply, or
-// the reason as text if it failed.
+// the reason as text if it failed. A command that has to wait gets EINPROGRESS and a socket, on
+// which its reply will come, so that the connection is free for others.
 struct MessageHeader {
     uint32_t version = kVersion;
     uint32_t code = 0;  // the Op of a request; the errno value of a reply
@@ -57,6 +59,33 @@ void send_message(int socket, uint32_t code, std::span<const std::byte> body,
                   std::span<const int> descriptors = {});
 // Fails with ECONNRESET once the peer has gone.
 Message receive_message(int socket);
+
+// One request and its reply, in steps. Those before `take` neither allocate nor throw, since the
+// shims use them inside munmap, which an allocator calls with its own lock held.
+class Exchange {
+public:
+    explicit Exchange(std::span<std::byte> reply) : reply_(reply) {}
+
+    // Only this uses the connection.
+    void ask(int socket, uint32_t op, std::span<const std::byte> request,
+             std::span<const int> descriptors = {});
+    void await_if_deferred();
+
+    int error() const { return error_; }
+    // Returns the descriptors that came with the reply, or throws the Error.
+    std::vector<Fd> take();
+
+private:
+    void receive(int socket);
+
+    std::span<std::byte> reply_;
+    std::array<Fd, kMaxDescriptors> descriptors_;
+    int error_ = 0;
+    // The daemon's reason starts in `reply_`, and goes on here.
+    std::array<char, 768> overflow_;
+    size_t size_ = 0;
+    const char* own_reason_ = nullptr;
+};
 
 // Sends a request and waits for its reply. Returns the descriptors that came with it, or throws
 // the daemon's Error.

@@ -10,6 +10,7 @@
 
 namespace uroce::control {
 
+class ClientMemory;
 class Context;
 class Session;
 
@@ -21,6 +22,7 @@ struct Call {
     std::vector<Fd> returned;
 
     Context& context() const;
+    ClientMemory& memory() const;
     Fd take_descriptor() { return received.empty() ? Fd() : std::move(received.front()); }
 };
 
@@ -54,7 +56,9 @@ struct Unresolved {
     COMMAND(AllocPd, anybody, "alloc_pd")                    \
     COMMAND(RegisterRegion, anybody, "reg_mr")               \
     COMMAND(ReregisterRegion, anybody, "rereg_mr")           \
-    COMMAND(ForgetMemory, anybody, "")                       \
+    COMMAND(BeginChange, anybody, "")                        \
+    COMMAND(YieldUserfaults, anybody, "")                    \
+    COMMAND(Scatter, anybody, "")                            \
     COMMAND(Locate, anybody, "advise_mr")                    \
     COMMAND(AllocWindow, anybody, "alloc_mw")                \
     COMMAND(AllocDeviceMemory, anybody, "alloc_dm")          \

@@ -11,8 +11,8 @@
 namespace uroce::control {
 namespace {
 
-abi::ContextToken random_token() {
-    abi::ContextToken token{};
+abi::Token random_token() {
+    abi::Token token{};
     check(::getrandom(&token, sizeof token, 0), "choose a context's token");
     return token;
 }
@@ -30,11 +30,13 @@ Context::Context(Device& device, const Owner& owner, std::shared_ptr<Account> ac
       async_events(device.services.loop),
       doorbells_(arena, device.services.workers.size() * sizeof(abi::Doorbell)),
       next_worker_(std::ranges::min_element(device.qps_on_worker) - device.qps_on_worker.begin()) {
+    static unsigned marks = 0;
     require_spare_memory();
     try {
         for (worker::Worker& worker : device.services.workers) {
             const Fd& event = wake_events_.emplace_back(
                 check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd"));
+            check(::fcntl(event.get(), F_SETSIG, 1 + marks++ % 64), "mark an eventfd");
             worker.call([&] {
                 worker.add_doorbell(doorbell(worker.index), device.lane(worker.index), event.get());
             });

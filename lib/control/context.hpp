@@ -86,7 +86,7 @@ public:
 
     Device& device;
     const Owner owner;
-    const abi::ContextToken token;
+    const abi::Token token;
     const std::shared_ptr<Account> account;
     const Account::Claim descriptors;
     Arena arena;

@@ -26,11 +26,13 @@ public:
 private:
     static constexpr size_t kLongestBacklog = 1 << 20;
 
+    bool try_send(const abi::Event& event) const;
     void send_backlog();
 
     Pipe ends_ = Pipe::for_messages();
     std::mutex lock_;
     std::deque<abi::Event> backlog_;
+    uint32_t round_ = 0;
     EventLoop::Watch room_;
 };
 

@@ -10,6 +10,17 @@
 #include "control/status.hpp"
 
 namespace uroce::control {
+namespace {
+
+// In the order of abi::ContextDescriptor.
+void lend_context_descriptors(Call& call) {
+    const Context& context = call.context();
+    call.lent = {context.async_events.program_end(), context.device.services.life_sign.descriptor(),
+                 call.memory().status_file.get()};
+    for (const Fd& event : context.wake_events()) call.lent.push_back(event.get());
+}
+
+}  // namespace
 
 abi::ListDevices::Reply handle(Call& call, const abi::ListDevices& request) {
     Server& server = call.session.server;
@@ -101,24 +112,30 @@ abi::OpenDevice::Reply handle(Call& call, const abi::OpenDevice& request) {
     Device& device = session.server.device(text_of(request.device));
     device.services.faults.judge_call("open_device", device.name());
     auto context = std::make_shared<Context>(device, session.owner(), session.account);
-    call.lent.push_back(context->async_events.program_end());
-    for (const Fd& event : context->wake_events()) call.lent.push_back(event.get());
-    session.enter(context, call.take_descriptor(), request.probe_address);
+    session.enter(context, request.process, std::move(call.received));
+    lend_context_descriptors(call);
     return {context->token, static_cast<uint32_t>(context->wake_events().size()),
-            context->doorbells()};
+            device.services.workers.front().never_yields, context->doorbells()};
 }
 
 abi::Empty handle(Call& call, const abi::JoinContext& request) {
+    std::shared_ptr<Session> member;
     for (const auto& [address, session] : call.session.server.sessions) {
         if (!session->context || session->context->token != request.token) continue;
-        call.session.enter(session->context, call.take_descriptor(), request.probe_address);
-        return {};
+        if (!member || session->belongs_to(request.process)) member = session;
     }
-    fail(ENODEV, "the context has ended");
+    if (!member) fail(ENODEV, "the context has ended");
+    if (member->belongs_to(request.process)) {
+        call.session.take_over(*member);
+    } else {
+        call.session.enter(member->context, request.process, std::move(call.received));
+    }
+    lend_context_descriptors(call);
+    return {};
 }
 
-abi::Empty handle(Call& call, const abi::CloseContext& /*request*/) {
-    call.session.leave();
+abi::Empty handle(Call& call, const abi::CloseContext& request) {
+    request.has_forked ? call.session.release_memory() : call.session.leave();
     return {};
 }
 

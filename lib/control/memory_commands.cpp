@@ -1,4 +1,5 @@
 // Protection domains, regions, windows and device memory.
+#include "base/pages.hpp"
 #include "control/objects.hpp"
 #include "control/session.hpp"
 #include "memory/mapped_file.hpp"
@@ -44,6 +45,19 @@ struct Window : KeyOwner {
     explicit Window(Device& device) : KeyOwner(kKind, device) {}
 };
 
+// The bytes behind a region.
+struct Backing {
+    std::shared_ptr<DeviceMemory> device_memory;
+    std::shared_ptr<ClientMemory> process;
+    std::optional<memory::MappedFile> file;
+    std::optional<memory::Pin> pin;
+    memory::Place start;
+    bool is_private = false;
+    // What it was made for.
+    uint64_t length = 0;
+    uint32_t access = 0;
+};
+
 struct Region : KeyOwner {
     static constexpr Kind kKind = Kind::mr;
     explicit Region(Device& device) : KeyOwner(kKind, device) {}
@@ -53,9 +67,7 @@ struct Region : KeyOwner {
     }
 
     uint32_t value = 0;
-    std::shared_ptr<memory::AddressSpace> space;
-    std::shared_ptr<DeviceMemory> device_memory;
-    std::shared_ptr<memory::DeadRanges> dead;
+    std::shared_ptr<Backing> backing;
 };
 
 // The low byte varies too, so that a key that is off by one finds nothing.
@@ -70,8 +82,9 @@ void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t 
     if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
         !(access & IBV_ACCESS_LOCAL_WRITE))
         fail(EINVAL, "remote write or atomic access needs IBV_ACCESS_LOCAL_WRITE as well");
-    // Linux takes an empty region of device memory, since it has no pages to pin for one.
-    if (request.length == 0 && request.device_memory) return;
+    // Linux refuses only a span of no pages, and has none to pin for device memory.
+    if (request.length == 0 && (request.device_memory || request.address % ::getpagesize() != 0))
+        return;
     if (request.length == 0) fail(EINVAL, "the length is 0");
     check_at_most("the length", request.length, "max_mr_size", most);
     if (request.length - 1 > ~request.address || request.length - 1 > ~request.iova)
@@ -79,54 +92,90 @@ void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t 
              request.address);
 }
 
-std::shared_ptr<memory::AddressSpace> space_of(Call& call, const abi::RegisterRegion& request) {
-    const Fd file = call.take_descriptor();
-    if (!file || !call.session.memory->is_trusted()) return call.session.memory;
-    try {
-        return std::make_shared<memory::MappedFile>(
-            file, memory::MappedFile::Range{request.address, request.length, request.file_offset,
-                                            (request.access & IBV_ACCESS_LOCAL_WRITE) != 0});
-    } catch (const Error&) {
-        return call.session.memory;
-    }
+void back_by_device_memory(Backing& backing, const Context& context,
+                           const abi::RegisterRegion& request) {
+    const auto& memory = backing.device_memory = context.get<DeviceMemory>(request.device_memory);
+    if (!(request.access & IBV_ACCESS_ZERO_BASED) || (request.access & IBV_ACCESS_ON_DEMAND))
+        fail(EINVAL, "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be on demand");
+    check_at_most("the offset", request.address, "the device memory's length", memory->length);
+    check_at_most("the length", request.length, "what is left of the device memory,",
+                  memory->length - request.address);
+    backing.start.address = reinterpret_cast<uint64_t>(memory->block.data()) + request.address;
 }
 
-// Gives the region a new key object.
-void define(Call& call, Region& region, const abi::RegisterRegion& request,
-            std::shared_ptr<memory::DeadRanges> dead = nullptr) {
+// Without it, the program's own mapping of the file serves.
+void try_to_map(Backing& backing, const Fd& file, const abi::RegisterRegion& request) try {
+    if (!file || !backing.process->space.is_trusted()) return;
+    backing.file.emplace(
+        file, memory::MappedFile::Range{backing.start.address, request.length, request.file_offset,
+                                        (request.access & IBV_ACCESS_LOCAL_WRITE) != 0});
+    backing.start.space = &*backing.file;
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+}
+
+void back_by_process(Backing& backing, Call& call, const abi::RegisterRegion& request,
+                     uint32_t key) {
+    ClientMemory& process = call.memory();
+    backing.process = call.session.memory;
+    backing.start = {&process.space, request.alias ? request.alias : request.address};
+    if ((request.access & IBV_ACCESS_ON_DEMAND) || request.length == 0) return;
+    const Interval pages = pages_of(backing.start.address, request.length);
+    if (pages.empty() || pages.size() < request.length)
+        fail(EINVAL, "{} bytes at {:#x} are no range of pages", request.length, request.address);
+    try_to_map(backing, call.take_descriptor(), request);
+
+    const auto explain = [&explanations = call.context().device.services.explanations,
+                          owner = call.session.owner(), key,
+                          to_program = request.address - backing.start.address](uint64_t address) {
+        explanations.add(owner, abi::Blame::program,
+                         fmt::format("a write to {:#x} in MR {:#x} went nowhere: that memory was "
+                                     "freed or unmapped while it was registered",
+                                     address + to_program, key));
+    };
+    const bool is_out_of_reach = backing.file || request.alias;
+    backing.is_private = !is_out_of_reach && !request.private_mappings.empty();
+    backing.start.pin = &backing.pin.emplace(
+        process.pins(),
+        memory::Pin::Setup{*backing.start.space, pages,
+                           backing.is_private ? request.private_mappings : Interval(),
+                           is_out_of_reach, process.status(), key >> 8, explain});
+}
+
+// Gives the region a new key object and, unless it keeps its pages, a new backing.
+void define(Call& call, Region& region, const abi::RegisterRegion& request, bool same_pages) {
     Context& context = call.context();
     const uint32_t access = request.access & ~IBV_ACCESS_OPTIONAL_RANGE;
     check_region(request, access, context.device.limits().max_mr_size);
     auto pd = context.get<Pd>(request.pd);
-    auto device_memory = context.get_if_set<DeviceMemory>(request.device_memory);
-    std::shared_ptr<memory::AddressSpace> space = space_of(call, request);
-    memory::Grant grant{.start = {space.get(), request.address},
-                        .iova = access & IBV_ACCESS_ZERO_BASED ? 0 : request.iova,
-                        .length = request.length,
-                        .access = access,
-                        .key = region.value,
-                        .takes_carried_payloads = !request.in_file};
-    if (device_memory) {
-        if (!(access & IBV_ACCESS_ZERO_BASED) || (access & IBV_ACCESS_ON_DEMAND))
-            fail(EINVAL, "device memory needs IBV_ACCESS_ZERO_BASED, and cannot be on demand");
-        check_at_most("the offset", request.address, "the device memory's length",
-                      device_memory->length);
-        check_at_most("the length", request.length, "what is left of the device memory,",
-                      device_memory->length - request.address);
-        grant.start = {nullptr,
-                       reinterpret_cast<uint64_t>(device_memory->block.data()) + request.address};
+    std::shared_ptr<Backing> backing = region.backing;
+    if (same_pages) {
+        if (request.length != backing->length ||
+            (access & IBV_ACCESS_LOCAL_WRITE & ~backing->access))
+            fail(EINVAL, "a new length, or the right to write, needs new pages");
+    } else {
+        backing = std::make_shared<Backing>();
+        backing->length = request.length;
+        backing->access = access;
+        request.device_memory ? back_by_device_memory(*backing, context, request)
+                              : back_by_process(*backing, call, request, region.value);
     }
-
-    auto key = std::make_unique<memory::Key>(memory::KeyKind::region, pd->id, grant);
-    key->set_dead_ranges(dead.get());
+    const uint64_t end = backing->start.address + request.length;
+    auto key = std::make_unique<memory::Key>(
+        memory::KeyKind::region, pd->id,
+        memory::Grant{.start = backing->start,
+                      .iova = access & IBV_ACCESS_ZERO_BASED ? 0 : request.iova,
+                      .length = request.length,
+                      .access = access,
+                      .key = region.value,
+                      .scatters_at_poll =
+                          backing->is_private && end >> abi::ScatterTarget::kAddressBits == 0});
     if (region.key) region.check_idle();
     context.device.tables().keys.insert(*key);
     if (region.key) context.device.services.await_workers();
-    std::swap(region.key, key);
-    region.dead = std::move(dead);
+    region.key = std::move(key);
     region.pd = std::move(pd);
-    region.space = std::move(space);
-    region.device_memory = std::move(device_memory);
+    region.backing = std::move(backing);
+    if (region.backing->pin) region.backing->pin->publish_state();
 }
 
 }  // namespace
@@ -142,26 +191,38 @@ abi::Keyed handle(Call& call, const abi::RegisterRegion& request) {
     context.check_room(Kind::mr);
     const auto region = std::make_shared<Region>(context.device);
     region->value = new_key(context.device);
-    define(call, *region, request);
+    define(call, *region, request, false);
     return {context.add(region), region->value};
 }
 
 abi::ReregisterRegion::Reply handle(Call& call, const abi::ReregisterRegion& request) {
     const auto region = call.context().get<Region>(request.region);
-    define(call, *region, request.attributes, request.same_memory ? region->dead : nullptr);
+    define(call, *region, request.attributes, request.same_pages);
     return {};
 }
 
-abi::ForgetMemory::Reply handle(Call& call, const abi::ForgetMemory& request) {
-    const auto region = call.context().get<Region>(request.region);
-    if (request.length == 0 || request.length > ~request.address)
-        fail(EINVAL, "{} bytes at {:#x} are no range of memory", request.length, request.address);
-    auto dead = std::make_shared<memory::DeadRanges>();
-    if (region->dead) *dead = *region->dead;
-    dead->add(request.address, request.address + request.length);
-    region->key->set_dead_ranges(dead.get());
-    region->device.services.await_workers();
-    region->dead = std::move(dead);
+abi::BeginChange::Reply handle(Call& call, const abi::BeginChange& request) {
+    const ClientMemory& memory = call.memory();
+    const Interval pages{page_start(request.pages.from), page_start(request.pages.to)};
+    if (pages.empty()) fail(EINVAL, "the change has no pages");
+    return {memory.pins().begin_change(memory.status(), pages, request.spares_shared)};
+}
+
+abi::Empty handle(Call& call, const abi::YieldUserfaults& request) {
+    call.memory().pins().yield_userfaults(request.pages);
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::Scatter& request) {
+    const memory::Key* key = call.context().device.tables().keys.find(request.target.region);
+    if (!key || key->is_window() || !key->scatters_at_poll()) return {};
+    const memory::Grant& grant = key->grant();
+    const uint64_t offset = request.target.address - grant.start.address;
+    std::array payload = std::to_array(request.payload);
+    if (grant.start.pin->belongs_to(call.memory().status()) && request.length <= payload.size() &&
+        offset <= grant.length && request.length <= grant.length - offset)
+        grant.start.pin->transfer(memory::Direction::write, request.target.address,
+                                  std::span(payload).first(request.length));
     return {};
 }
 

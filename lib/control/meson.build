@@ -4,6 +4,7 @@ control = declare_dependency(
         'account.cpp',
         'arena.cpp',
         'attributes.cpp',
+        'client_memory.cpp',
         'cm_pipes.cpp',
         'cm_service.cpp',
         'context.cpp',

@@ -5,12 +5,15 @@
 
 #include "control/event_loop.hpp"
 #include "control/explanations.hpp"
+#include "control/life_sign.hpp"
 #include "fault/injector.hpp"
 #include "worker/capture.hpp"
 #include "worker/frames.hpp"
 #include "worker/worker.hpp"
 
 namespace uroce::control {
+
+class ClientProcess;
 
 struct Services {
     const worker::FramePool& pool;
@@ -19,6 +22,8 @@ struct Services {
     Explanations explanations;
     fault::Injector faults;
     worker::Capture capture;
+    LifeSign life_sign;
+    std::map<abi::Token, std::weak_ptr<ClientProcess>> processes;
 
     // After this, no worker still uses what was erased from a table before it.
     void await_workers() const {

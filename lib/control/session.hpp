@@ -6,10 +6,10 @@
 
 #include "abi/socket.hpp"
 #include "control/account.hpp"
+#include "control/client_memory.hpp"
 #include "control/commands.hpp"
 #include "control/event_loop.hpp"
 #include "control/explanations.hpp"
-#include "memory/process_memory.hpp"
 #include "worker/capture.hpp"
 
 namespace uroce::control {
@@ -24,7 +24,13 @@ public:
     ~Session();
 
     Owner owner() const { return {peer.uid, peer.pid, run}; }
-    void enter(std::shared_ptr<Context> entered, Fd memory_file, uint64_t probe_address);
+    void enter(std::shared_ptr<Context> entered, const abi::Process& process,
+               std::vector<Fd> descriptors);
+    // For a process that comes back on a new connection.
+    bool belongs_to(const abi::Process& process) const;
+    void take_over(Session& earlier);
+    // After this, nothing touches the process's memory.
+    void release_memory();
     void leave();
     // Serves the connection now if its other end has closed.
     void reap();
@@ -36,18 +42,29 @@ public:
     const std::shared_ptr<Account> account;
     uint64_t run = 0;
     bool holds = false;
-    std::shared_ptr<memory::ProcessMemory> memory;
+    std::shared_ptr<ClientMemory> memory;
     std::shared_ptr<Context> context;
     std::optional<Explanations::Follower> follower;
     std::optional<worker::Capture::Id> capture;
 
 private:
+    // Where the reply goes of a command that had to wait.
+    struct Deferral {
+        Account::Claim descriptor;
+        Fd socket;
+    };
+    using Deferred = std::shared_ptr<Deferral>;
+
     void on_readable();
+    void on_hang_up();
     void on_process_end();
-    void execute(abi::Message message, bool first_attempt);
-    void await(const addressing::Path& path, abi::Message message);
-    void refuse(const CommandInfo* command, const Error& error, abi::Blame blame);
-    void reply(int error, std::string_view body, const Call* call = nullptr);
+    void leave_once_memory_has_gone(Duration next_look);
+    void execute(abi::Message message, const Deferred& deferred);
+    void await(const addressing::Path& path, abi::Message message, Deferred deferred);
+    void refuse(const Deferred& deferred, const CommandInfo* command, const Error& error,
+                abi::Blame blame);
+    void reply(const Deferred& deferred, int error, std::string_view body,
+               const Call* call = nullptr);
     void disconnect();
     void end_if_over();
 
@@ -56,7 +73,7 @@ private:
     Fd process_;
     std::optional<EventLoop::Watch> readable_;
     std::optional<EventLoop::Watch> process_end_;
-    bool awaiting_ = false;
+    bool outlives_connection_ = false;
 };
 
 }  // namespace uroce::control

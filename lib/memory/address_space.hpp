@@ -10,6 +10,9 @@ namespace uroce::memory {
 
 enum class Direction : uint8_t { read, write };
 
+class Pin;
+class PinTable;
+
 // A program's memory, as the daemon reaches it.
 class AddressSpace {
 public:
@@ -19,12 +22,25 @@ public:
     // spans two remote ones.
     virtual size_t transfer(Direction direction, std::span<const iovec> local,
                             std::span<const iovec> remote) = 0;
+    // The same for one piece, as a NIC would: whatever the pages' protection has become.
+    virtual size_t force(Direction direction, iovec local, iovec remote) {
+        return transfer(direction, {&local, 1}, {&remote, 1});
+    }
+    // Tells a missing page from a missing program.
+    virtual bool exists() { return true; }
+
+    // Set if the program can change what these addresses mean.
+    PinTable* pins = nullptr;
 };
 
 // Where bytes are: in a program's memory or, without a space, in the daemon's own.
 struct Place {
     AddressSpace* space = nullptr;
     uint64_t address = 0;
+    // If set, the address is that at registration, and this knows where the pages are now.
+    Pin* pin = nullptr;
+
+    bool operator==(const Place&) const = default;
 };
 
 }  // namespace uroce::memory

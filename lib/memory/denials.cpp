@@ -42,9 +42,6 @@ std::string KeyTable::why_denied(const Accessor& who, uint32_t key, uint64_t add
     case Denial::other_qp: return fmt::format("uses {}, which QP {} bound", name, entry->qpn_);
     case Denial::no_right:
         return fmt::format("needs {}, which {} lacks", name_of_right(right & ~grant.access), name);
-    case Denial::unmapped:
-        return fmt::format(
-            "reaches memory of {} that was freed or unmapped while it was registered", name);
     case Denial::out_of_range:
         if (address < grant.iova)
             return fmt::format("starts {} bytes before {}", grant.iova - address, name);

@@ -1,10 +1,13 @@
 #include "memory/dma.hpp"
 
 #include <algorithm>
-#include <atomic>
+#include <bitset>
 #include <cstring>
 #include <mutex>
 #include <utility>
+
+#include "memory/pin_table.hpp"
+#include "memory/store_once.hpp"
 
 namespace uroce::memory {
 namespace {
@@ -22,7 +25,7 @@ void Dma::land_last_word_last() {
     const uint32_t tail = (body.place.address + body.size - 1) % sizeof(uint64_t) + 1;
     if (body.size <= tail) return;
     body.size -= tail;
-    write({body.place.space, body.place.address + body.size},
+    write({body.place.space, body.place.address + body.size, body.place.pin},
           {static_cast<uint8_t*>(body.local) + body.size, tail}, body.ticket);
 }
 
@@ -60,60 +63,81 @@ bool Dma::flush_until_failure() {
 
 size_t Dma::run(std::span<const Copy> copies) {
     const bool reading = copies.front().kind == Kind::read;
-    AddressSpace* space = copies.front().place.space;
-    if (!space) {
-        for (const Copy& copy : copies) {
-            void* place = pointer(copy.place);
-            std::memcpy(reading ? copy.local : place, reading ? place : copy.local, copy.size);
-            std::atomic_signal_fence(std::memory_order_release);
-        }
+    if (!copies.front().place.space) {
+        for (const Copy& copy : copies)
+            reading ? void(std::memcpy(copy.local, pointer(copy.place), copy.size))
+                    : store_once(pointer(copy.place), copy.local, copy.size);
         return copies.size();
     }
+    for (size_t done = 0;; ++done) {
+        const auto [whole, bytes] = run_in_place(copies.subspan(done));
+        if ((done += whole) == copies.size()) return done;
+        const Copy& copy = copies[done];
+        const std::span rest(static_cast<uint8_t*>(copy.local) + bytes, copy.size - bytes);
+        if (!copy.place.pin ||
+            !copy.place.pin->transfer(reading ? Direction::read : Direction::write,
+                                      copy.place.address + bytes, rest))
+            return done;
+        if (done + 1 == copies.size()) return copies.size();
+    }
+}
 
+Dma::Progress Dma::run_in_place(std::span<const Copy> copies) {
+    const bool reading = copies.front().kind == Kind::read;
+    AddressSpace& space = *copies.front().place.space;
+    const PinTable::Access access(space.pins);
     // The kernel pins each remote piece anew, so neighbours become one. A gap that is read too
     // is less than a page, so it lies in pages that the copies touch anyway.
     size_t locals = 0;
     size_t pieces = 0;
     uint64_t end = 0;
     for (const Copy& copy : copies) {
-        uint64_t gap = copy.place.address - end;
+        const Place& place = copy.place;
+        const std::optional<uint64_t> address =
+            place.pin ? place.pin->locate(place.address, copy.size) : place.address;
+        if (!address) break;
+        uint64_t gap = *address - end;
         if (pieces == 0 || gap > (reading ? kWidestGap : 0)) {
-            remote_[pieces++] = {pointer(copy.place), 0};
+            remote_[pieces++] = {reinterpret_cast<void*>(*address), 0};
             gap = 0;
         }
         if (gap > 0) local_[locals++] = {gap_.data(), gap};
         local_[locals++] = {copy.local, copy.size};
         remote_[pieces - 1].iov_len += gap + copy.size;
-        end = copy.place.address + copy.size;
+        end = *address + copy.size;
     }
-    size_t moved = space->transfer(reading ? Direction::read : Direction::write,
-                                   {local_.data(), locals}, {remote_.data(), pieces});
-    size_t done = 0;
+    if (pieces == 0) return {};
+    size_t moved = space.transfer(reading ? Direction::read : Direction::write,
+                                  {local_.data(), locals}, {remote_.data(), pieces});
+    Progress progress;
     for (const iovec& local : std::span(local_).first(locals)) {
-        if (local.iov_len > moved) break;
+        const bool is_gap = local.iov_base == gap_.data();
+        if (local.iov_len > moved) return {progress.copies, is_gap ? 0 : moved};
         moved -= local.iov_len;
-        done += local.iov_base != gap_.data();
+        progress.copies += !is_gap;
     }
-    return done;
+    return progress;
 }
 
-// Two addresses can be one word of shared memory, but only at the same offset in their pages.
 size_t Dma::run_atomics(std::span<const Copy> copies) {
-    constexpr uint64_t kSmallestPage = 4096;
-    const auto may_alias = [](const Copy& a, const Copy& b) {
-        const uint64_t distance = a.place.address - b.place.address;
-        return distance != 0 && distance % kSmallestPage == 0;
-    };
     const std::scoped_lock lock(atomics_lock);
     size_t done = 0;
     while (done < copies.size()) {
+        // Operations on one word must be next to each other, or a failure between them would
+        // leave the later one applied. Two addresses can be one word of shared memory, but only
+        // at the same offset in their pages.
+        constexpr uint64_t kSmallestPage = 4096;
+        std::bitset<kSmallestPage / sizeof(uint64_t)> offsets;
         const auto rest = copies.subspan(done, std::min(copies.size() - done, kAtomicsAtOnce));
-        size_t count = 1;
-        while (count < rest.size() &&
-               std::ranges::none_of(
-                   rest.first(count), [&](const Copy& c) { return may_alias(c, rest[count]); }))
-            ++count;
-        const size_t succeeded = run_unaliased_atomics(rest.first(count));
+        size_t count = 0;
+        for (; count < rest.size(); ++count) {
+            const Place& word = rest[count].place;
+            if (count > 0 && word == rest[count - 1].place) continue;
+            const size_t offset = word.address % kSmallestPage / sizeof(uint64_t);
+            if (offsets[offset]) break;
+            offsets.set(offset);
+        }
+        const size_t succeeded = run_together(rest.first(count));
         done += succeeded;
         if (succeeded < count) break;
     }
@@ -121,38 +145,39 @@ size_t Dma::run_atomics(std::span<const Copy> copies) {
 }
 
 // Reads each word once, applies the operations in order, and writes back what has changed.
-size_t Dma::run_unaliased_atomics(std::span<const Copy> copies) {
+size_t Dma::run_together(std::span<const Copy> atomics) {
     std::array<Copy, kAtomicsAtOnce> steps;
     std::array<uint64_t, kAtomicsAtOnce> values{};
-    std::array<bool, kAtomicsAtOnce> changed{};
-    std::array<size_t, kAtomicsAtOnce> word_of{};
     size_t words = 0;
-    for (size_t i = 0; i < copies.size(); ++i) {
-        const Place& place = copies[i].place;
-        while (word_of[i] < words && steps[word_of[i]].place.address != place.address) ++word_of[i];
-        if (word_of[i] < words) continue;
-        // The ticket's sequence names the first operation on the word.
-        steps[words] = {place, &values[words], sizeof(uint64_t), Kind::read,
-                        Ticket{.sequence = static_cast<uint32_t>(i)}};
+    // A step's ticket names the first operation on its word.
+    for (uint32_t i = 0; i < atomics.size(); ++i) {
+        if (i > 0 && atomics[i].place == atomics[i - 1].place) continue;
+        steps[words] = {atomics[i].place, &values[words], sizeof(uint64_t), Kind::read,
+                        Ticket{.sequence = i}};
         ++words;
     }
-
     const size_t readable = run({steps.data(), words});
-    const size_t count = readable < words ? steps[readable].ticket.sequence : copies.size();
-    for (size_t i = 0; i < count; ++i) {
-        Atomic& operation = *static_cast<Atomic*>(copies[i].local);
-        uint64_t& value = values[word_of[i]];
-        operation.original = value;
-        if (operation.compare_and_swap && value != operation.compare) continue;
-        value = operation.operand + (operation.compare_and_swap ? 0 : value);
-        changed[word_of[i]] = true;
-    }
+    const auto first_on = [&](size_t word) -> size_t {
+        return word < words ? steps[word].ticket.sequence : atomics.size();
+    };
+    const size_t applied = first_on(readable);
 
     size_t writes = 0;
-    for (size_t word = 0; word < readable; ++word)
-        if (changed[word]) (steps[writes++] = steps[word]).kind = Kind::write;
+    for (size_t word = 0; word < readable; ++word) {
+        uint64_t& value = values[word];
+        const uint64_t before = value;
+        for (size_t i = first_on(word); i < first_on(word + 1); ++i) {
+            Atomic& operation = *static_cast<Atomic*>(atomics[i].local);
+            operation.original = value;
+            if (!operation.compare_and_swap)
+                value += operation.operand;
+            else if (value == operation.compare)
+                value = operation.operand;
+        }
+        if (value != before) (steps[writes++] = steps[word]).kind = Kind::write;
+    }
     const size_t written = writes > 0 ? run({steps.data(), writes}) : 0;
-    return written < writes ? steps[written].ticket.sequence : count;
+    return written < writes ? steps[written].ticket.sequence : applied;
 }
 
 }  // namespace uroce::memory

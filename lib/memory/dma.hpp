@@ -80,10 +80,17 @@ private:
         Ticket ticket;
     };
 
+    struct Progress {
+        size_t copies = 0;
+        size_t bytes_of_next = 0;
+    };
+
     // Each returns how many copies succeeded.
     size_t run(std::span<const Copy> copies);
     size_t run_atomics(std::span<const Copy> copies);
-    size_t run_unaliased_atomics(std::span<const Copy> copies);
+    size_t run_together(std::span<const Copy> atomics);
+    // In one transfer, up to a fault or to pages that are not simply there.
+    Progress run_in_place(std::span<const Copy> copies);
 
     std::array<Copy, kCapacity> copies_;
     std::array<iovec, 2 * kCapacity> local_;

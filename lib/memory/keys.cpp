@@ -25,7 +25,7 @@ Translation KeyTable::reach_through_window(Key& window, const Accessor& who, uin
     const std::scoped_lock lock(window.lock_);
     if (!window.region_ || !(right & kRemote)) return {Denial::unknown_key};
     if (window.kind_ == KeyKind::window_2 && window.qpn_ != who.qpn) return {Denial::other_qp};
-    return reach(window, *window.region_, key, address, length, right);
+    return reach(window, key, address, length, right);
 }
 
 uint32_t KeyTable::rights_to_bind(uint32_t window_access) {

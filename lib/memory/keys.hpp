@@ -11,7 +11,6 @@
 #include "abi/rings.hpp"
 #include "base/slot_table.hpp"
 #include "memory/address_space.hpp"
-#include "memory/dead_ranges.hpp"
 
 namespace uroce::memory {
 
@@ -26,7 +25,7 @@ struct Grant {
     uint32_t access = 0;  // ibv_access_flags
     uint32_t key = 0;
     // Whether a completion may leave the program to finish a small copy into this memory.
-    bool takes_carried_payloads = true;
+    bool scatters_at_poll = true;
 };
 
 enum class KeyKind : uint8_t { region = 0, window_1 = IBV_MW_TYPE_1, window_2 = IBV_MW_TYPE_2 };
@@ -43,14 +42,9 @@ public:
         return windows_.compare_exchange_strong(none, kClosed);
     }
 
-    // The set never changes, and must outlive the bursts that began before the next one was set.
-    void set_dead_ranges(const DeadRanges* ranges) { dead_.store(ranges); }
-
-    bool scatters_at_poll() const {
-        return grant_.takes_carried_payloads && grant_.start.space &&
-               !(grant_.access & IBV_ACCESS_ON_DEMAND) &&
-               (grant_.start.address + grant_.length) >> abi::ScatterTarget::kAddressBits == 0;
-    }
+    bool scatters_at_poll() const { return grant_.scatters_at_poll; }
+    // For a region, whose grant never changes.
+    const Grant& grant() const { return grant_; }
     bool is_window() const { return kind_ != KeyKind::region; }
 
     const uint32_t number;
@@ -61,15 +55,10 @@ private:
 
     bool add_window();
     void unbind();
-    bool has_lost(uint64_t address, uint64_t length) const {
-        const DeadRanges* dead = dead_.load(std::memory_order_acquire);
-        return __builtin_expect(dead != nullptr, false) && dead->touch(address, length);
-    }
 
     const KeyKind kind_;
     const PdId pd_;
     Grant grant_;
-    std::atomic<const DeadRanges*> dead_ = nullptr;
     std::atomic<int> windows_ = 0;
 
     // A region never changes. A window does, on any worker, so it alone takes the lock.
@@ -84,15 +73,7 @@ struct Accessor {
     uint32_t qpn = 0;
 };
 
-enum class Denial : uint8_t {
-    none,
-    unknown_key,
-    other_pd,
-    other_qp,
-    no_right,
-    out_of_range,
-    unmapped
-};
+enum class Denial : uint8_t { none, unknown_key, other_pd, other_qp, no_right, out_of_range };
 
 struct Translation {
     Denial denial = Denial::none;
@@ -113,8 +94,7 @@ public:
         Key* entry = find(key >> 8);
         if (!entry) return {Denial::unknown_key};
         if (entry->pd_ != who.pd) return {Denial::other_pd};
-        if (entry->kind_ == KeyKind::region)
-            return reach(*entry, *entry, key, address, length, right);
+        if (entry->kind_ == KeyKind::region) return reach(*entry, key, address, length, right);
         return reach_through_window(*entry, who, key, address, length, right);
     }
 
@@ -130,16 +110,15 @@ public:
 private:
     // What a region needs for a window with these rights.
     static uint32_t rights_to_bind(uint32_t window_access);
-    static Translation reach(Key& entry, const Key& region, uint32_t key, uint64_t address,
-                             uint64_t length, uint32_t right) {
+    static Translation reach(Key& entry, uint32_t key, uint64_t address, uint64_t length,
+                             uint32_t right) {
         const Grant& grant = entry.grant_;
         const uint64_t offset = address - grant.iova;
         if (grant.key != key) return {Denial::unknown_key};
         if ((grant.access & right) != right) return {Denial::no_right};
         if (address < grant.iova || offset > grant.length || length > grant.length - offset)
             return {Denial::out_of_range};
-        if (region.has_lost(grant.start.address + offset, length)) return {Denial::unmapped};
-        return {.place = {grant.start.space, grant.start.address + offset},
+        return {.place = {grant.start.space, grant.start.address + offset, grant.start.pin},
                 .key = &entry,
                 .on_demand = (grant.access & IBV_ACCESS_ON_DEMAND) != 0};
     }

@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "memory/store_once.hpp"
 
 namespace uroce::memory {
 namespace {
@@ -79,8 +80,8 @@ size_t MappedFile::transfer(Direction direction, std::span<const iovec> local,
         for (const iovec& piece : remote) {
             auto* at = static_cast<uint8_t*>(piece.iov_base) + distance_;
             for (const uint8_t* end = at + piece.iov_len; at < end; at += ours++->iov_len) {
-                direction == Direction::read ? std::memcpy(ours->iov_base, at, ours->iov_len)
-                                             : std::memcpy(at, ours->iov_base, ours->iov_len);
+                direction == Direction::read ? void(std::memcpy(ours->iov_base, at, ours->iov_len))
+                                             : store_once(at, ours->iov_base, ours->iov_len);
                 std::atomic_signal_fence(std::memory_order_release);
                 moved = moved + ours->iov_len;
             }

@@ -54,11 +54,10 @@ ProcessMemory::ProcessMemory(const ucred& process, Fd memory_file, uint64_t prob
     : pid_(process.pid),
       file_(std::move(memory_file)),
       probe_address_(probe_address),
-      by_pid_(is_our_equal(process)) {
+      trusted_(is_our_equal(process)),
+      by_pid_(trusted_) {
     if (file_ && !is_memory_file(file_))
         fail(EPERM, "the descriptor from process {} is not its /proc/self/mem", pid_);
-    if (can_read()) return;
-    by_pid_ = false;
     if (!can_read())
         fail(EPERM,
              "cannot reach the memory of process {}: neither process_vm_readv nor its "
@@ -73,12 +72,17 @@ bool ProcessMemory::can_read() {
     return transfer(Direction::read, {&local, 1}, {&remote, 1}) == 1;
 }
 
+bool ProcessMemory::exists() {
+    char byte = 0;
+    return !revoked_ &&
+           (!file_ || ::pread(file_.get(), &byte, 1, static_cast<off_t>(probe_address_)) != 0);
+}
+
 // The control plane hears of an exec or an exit only some time later. The file ends at once.
 bool ProcessMemory::is_same_program() {
     const Time now = Clock::now();
-    if (now < vouched_until_.load(std::memory_order_relaxed) || !file_) return true;
-    char byte = 0;
-    if (::pread(file_.get(), &byte, 1, static_cast<off_t>(probe_address_)) == 0) return false;
+    if (now < vouched_until_.load(std::memory_order_relaxed)) return true;
+    if (!exists()) return false;
     vouched_until_.store(now + kVouchingTime, std::memory_order_relaxed);
     return true;
 }
@@ -89,8 +93,16 @@ size_t ProcessMemory::transfer(Direction direction, std::span<const iovec> local
     if (!by_pid_) return transfer_by_file(direction, local, remote);
     if (!is_same_program()) return 0;
     const auto call = direction == Direction::read ? ::process_vm_readv : ::process_vm_writev;
-    return std::max<ssize_t>(
-        call(pid_, local.data(), local.size(), remote.data(), remote.size(), 0), 0);
+    const ssize_t moved = call(pid_, local.data(), local.size(), remote.data(), remote.size(), 0);
+    if (moved >= 0 || errno == EFAULT) return std::max<ssize_t>(moved, 0);
+    // The file outlives the main thread, a change of user and a change of ptrace grants.
+    if (errno != ENOMEM && file_) by_pid_ = false;
+    return transfer_by_file(direction, local, remote);
+}
+
+size_t ProcessMemory::force(Direction direction, iovec local, iovec remote) {
+    if (!file_ || revoked_) return transfer(direction, {&local, 1}, {&remote, 1});
+    return transfer_by_file(direction, {&local, 1}, {&remote, 1});
 }
 
 size_t ProcessMemory::transfer_by_file(Direction direction, std::span<const iovec> local,

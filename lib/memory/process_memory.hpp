@@ -20,8 +20,11 @@ public:
     size_t transfer(Direction direction, std::span<const iovec> local,
                     std::span<const iovec> remote) override;
 
+    size_t force(Direction direction, iovec local, iovec remote) override;
+    bool exists() override;
+
     // Whether the process has every right that the daemon has.
-    bool is_trusted() const { return by_pid_; }
+    bool is_trusted() const { return trusted_; }
 
     // Makes every later transfer fail, since the PID may come to mean another process.
     void revoke() { revoked_ = true; }
@@ -35,7 +38,8 @@ private:
     pid_t pid_;
     Fd file_;
     uint64_t probe_address_;
-    bool by_pid_;
+    const bool trusted_;
+    std::atomic<bool> by_pid_;
     std::atomic<Time> vouched_until_{};
     std::atomic<bool> revoked_ = false;
 };

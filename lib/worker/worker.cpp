@@ -37,7 +37,7 @@ uint64_t cycles_in(Duration time) {
 
 Worker::Worker(unsigned index, bool never_yields)
     : index(index),
-      never_yields_(never_yields),
+      never_yields(never_yields),
       events_(check(::epoll_create1(EPOLL_CLOEXEC), "create an epoll descriptor")),
       wake_event_(check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd")) {
     watch(wake_event_.get());
@@ -109,7 +109,7 @@ void Worker::lead(unsigned runner, Yielder& yielder) {
         if (called && !is_shipping(Relay::other(runner))) {
             serve_call();
             // The control plane may be waiting for this very core.
-            if (!never_yields_) std::this_thread::yield();
+            if (!never_yields) std::this_thread::yield();
         }
         cpus_[runner] = this_cpu();
         if (!stream_.is_on()) cpus_[Relay::other(runner)] = 0;
@@ -131,7 +131,7 @@ void Worker::rest(Time now, Yielder& yielder) {
     const auto has_backlog = [](Lane* lane) { return lane->engine().has_backlog(); };
     if (idle > kGapInStream && stream_.has_begun() && std::ranges::none_of(lanes_, has_backlog))
         stream_.note_break(now);
-    if (never_yields_) return;
+    if (never_yields) return;
     const bool crowded = yielder.is_crowded(now);
     if (idle > (crowded ? kCrowdedTime : kYieldingTime)) return sleep(idle);
     if (!crowded) yielder.offer_core(now);

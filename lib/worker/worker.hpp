@@ -41,6 +41,7 @@ public:
     void remove_doorbell(abi::Doorbell& doorbell, int wake_descriptor);
 
     const unsigned index;
+    const bool never_yields;
 
 private:
     struct Bell {
@@ -63,7 +64,6 @@ private:
     void set_asleep(bool asleep);
     void watch(int descriptor) const;
 
-    const bool never_yields_;
     std::vector<Lane*> lanes_;
     std::vector<Bell> bells_;
     bool must_poll_a_port_ = false;

@@ -87,7 +87,7 @@ template <class Command>
 typename Command::Reply open_device(const Fd& socket, Command command,
                                     std::vector<Fd>* received = nullptr) {
     const Fd memory(::open("/proc/self/mem", O_RDWR));
-    command.probe_address = scratch_address();
+    command.process.probe_address = scratch_address();
     return abi::call(socket.get(), command, std::array{memory.get()}, received);
 }
 
@@ -108,11 +108,13 @@ public:
                                   small(),
                                   small()};
         };
-        switch (input.below(28)) {
+        switch (input.below(30)) {
         case 0: return give(input, AllocPd{});
         case 1: return give(input, region());
         case 2: return give(input, ReregisterRegion{handle(), region(), input.flag()});
-        case 3: return give(input, ForgetMemory{handle(), scratch_address() + small(), small()});
+        case 3:
+            return give(input,
+                        BeginChange{{scratch_address(), scratch_address() + 4096 * small()}});
         case 4: return give(input, Locate{handle(), {small(), small(), key_}});
         case 5: return give(input, AllocWindow{handle(), small()});
         case 6: return give(input, AllocDeviceMemory{small()});
@@ -138,14 +140,18 @@ public:
         case 17: return give(input, CreateAh{handle(), to_ourselves()});
         case 18: return give(input, ChangeMembership{handle(), input.flag(), {{0xff, 0x0e}}});
         case 19: return give(input, Destroy{handle()});
-        case 20: return give(input, JoinContext{other.token_, scratch_address()});
+        case 20:
+            return give(input, JoinContext{other.token_, {.probe_address = scratch_address()}});
         case 21: return give(input, OpenCmChannel{});
         case 22: return give(input, CmCommand{input.below(26)});
         case 23: return input.flag() ? give(input, Report{}) : give(input, Follow{});
         case 24:
-            return input.flag() ? give(input, CloseContext{})
-                                : give(input, OpenDevice{.probe_address = scratch_address()});
+            return input.flag()
+                       ? give(input, CloseContext{})
+                       : give(input, OpenDevice{.process = {.probe_address = scratch_address()}});
         case 25: return give_noise(input);
+        case 26: return give(input, Scatter{{scratch_address() + small(), key_ >> 8}, small()});
+        case 27: return give(input, YieldUserfaults{{small(), small()}});
         default: return scribble(input);
         }
     }
@@ -257,7 +263,7 @@ private:
 
     Fd socket_;
     std::vector<Fd> descriptors_ = first_descriptors();
-    abi::ContextToken token_{};
+    abi::Token token_{};
     Mapping shared_;
     size_t queues_start_ = 0;
     uint32_t key_ = 0;

@@ -282,43 +282,4 @@ TEST_CASE("A PID is not followed once the program that gave it has gone") {
     CHECK(byte == 1);
 }
 
-TEST_CASE("Memory that a region has lost is out of reach, also through a window") {
-    Node node(1);
-    const KeyTable& keys = node.tables.keys;
-    Region& region = node.add_region(100, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND);
-    const uint32_t window = node.add_window(KeyKind::window_1);
-    REQUIRE(keys.bind(
-        kOwner, {region.address(10), 80, region.key, window, IBV_ACCESS_REMOTE_READ, IBV_MW_TYPE_1},
-        window));
-    DeadRanges dead;
-    dead.add(region.address(40), region.address(50));
-    region.entry.set_dead_ranges(&dead);
-    for (const uint32_t key : {region.key, window}) {
-        const auto denial = [&](int64_t offset, uint64_t length) {
-            return keys
-                .translate(kOwner, key, region.address(offset), length, IBV_ACCESS_REMOTE_READ)
-                .denial;
-        };
-        CHECK(denial(10, 30) == Denial::none);
-        CHECK(denial(10, 31) == Denial::unmapped);
-        CHECK(denial(49, 1) == Denial::unmapped);
-        CHECK(denial(50, 40) == Denial::none);
-    }
-    CHECK(keys.why_denied(kOwner, region.key, region.address(), 100, 0) ==
-          "reaches memory of MR 0x6500 that was freed or unmapped while it was registered");
-    CHECK(keys.bind(kOwner, {.window_key = window, .window_type = IBV_MW_TYPE_1}, window));
-}
-
-TEST_CASE("Dead ranges merge, and past their limit give up the smallest gap") {
-    DeadRanges dead;
-    for (uint64_t i = 0; i < DeadRanges::kMost; ++i) dead.add(100 * i, 100 * i + 10);
-    CHECK(!dead.touch(510, 90));
-    dead.add(515, 520);
-    CHECK(dead.touch(512, 1));
-    CHECK(!dead.touch(520, 80));
-    dead.add(105, 305);
-    CHECK((dead.touch(100, 1) && dead.touch(250, 1) && dead.touch(309, 1)));
-    CHECK(!(dead.touch(99, 1) || dead.touch(310, 90) || dead.touch(250, 0)));
-}
-
 }  // namespace uroce::test

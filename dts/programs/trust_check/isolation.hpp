@@ -46,7 +46,6 @@ inline void foreign_handles() {
                     client.is_refused(abi::QueryQp{handle}) &&
                     client.is_refused(abi::ModifyQp{handle, IBV_QP_STATE, {IBV_QPS_ERR}}) &&
                     client.is_refused(abi::ResizeCq{handle, 1}) &&
-                    client.is_refused(abi::ForgetMemory{handle, 0, UINT64_MAX}) &&
                     client.is_refused(abi::RegisterRegion{.pd = handle, .length = 1}) &&
                     client.is_refused(abi::MapChunk{handle + 1}),
                 "a new context has no objects");

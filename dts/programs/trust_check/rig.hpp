@@ -136,7 +136,7 @@ struct RawClient {
     void open() const {
         static const char probe = 0;
         const Fd memory(::open("/proc/self/mem", O_RDWR));
-        call(abi::OpenDevice{.probe_address = reinterpret_cast<uint64_t>(&probe)},
+        call(abi::OpenDevice{.process = {.probe_address = reinterpret_cast<uint64_t>(&probe)}},
              std::array{memory.get()});
     }
     template <class Command>

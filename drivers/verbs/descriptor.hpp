@@ -1,0 +1,47 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "base/fd.hpp"
+
+namespace uroce::verbs {
+
+// Which open file a number meant. A program may close any descriptor, and its number is soon
+// another's.
+class FileIdentity {
+public:
+    FileIdentity() = default;
+    explicit FileIdentity(int number) : number_(number), inode_(inode_of(number)) {}
+
+    int number() const { return number_; }
+    bool still_holds() const { return inode_ != 0 && inode_of(number_) == inode_; }
+
+private:
+    static ino_t inode_of(int number) {
+        struct stat status{};
+        return ::fstat(number, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+    }
+
+    int number_ = -1;
+    ino_t inode_ = 0;
+};
+
+// Owns a socket for as long as the program leaves it alone.
+class GuestSocket : public FileIdentity {
+public:
+    GuestSocket() = default;
+    explicit GuestSocket(Fd socket) : FileIdentity(socket.release()) {}
+    GuestSocket(const GuestSocket&) = delete;
+    GuestSocket& operator=(GuestSocket&& other) noexcept {
+        std::swap<FileIdentity>(*this, other);
+        return *this;
+    }
+    ~GuestSocket() { close(); }
+
+    void close() const {
+        if (still_holds()) ::close(number());
+    }
+};
+
+}  // namespace uroce::verbs

@@ -1,0 +1,188 @@
+#include "verbs/mappings.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+
+#include <array>
+#include <atomic>
+#include <cinttypes>
+#include <cstdio>
+#include <cstring>
+#include <optional>
+#include <string_view>
+
+#include "base/pages.hpp"
+
+namespace uroce::verbs {
+namespace {
+
+// A quarter of the mappings that Linux allows a process by default.
+constexpr unsigned kMostAliases = 16384;
+std::atomic<unsigned> aliases = 0;
+
+struct Area {
+    Interval addresses;
+    bool is_shared = false;
+    uint64_t offset = 0;
+    dev_t device = 0;
+    uint64_t inode = 0;
+    std::array<char, 256> name{};  // empty if it is longer
+};
+
+// struct procmap_query, of Linux 6.11.
+struct AreaQuery {
+    static constexpr uint64_t kShared = 8;
+
+    uint64_t size = sizeof(AreaQuery);
+    uint64_t query_flags = 0, address = 0;
+    uint64_t start = 0, end = 0, flags = 0, page_size = 0, offset = 0, inode = 0;
+    uint32_t major = 0, minor = 0, name_size = 0, build_id_size = 0;
+    char* name = nullptr;
+    char* build_id = nullptr;
+};
+constexpr unsigned long kQueryArea = _IOWR('f', 17, AreaQuery);
+
+// Finds mappings by rising addresses, with little stack and no allocation.
+class Areas {
+public:
+    int descriptor() const { return file_.get(); }
+
+    std::optional<Area> at(uint64_t address) {
+        Area area;
+        AreaQuery query{
+            .address = address, .name_size = area.name.size(), .name = area.name.data()};
+        while (::ioctl(file_.get(), kQueryArea, &query) != 0) {
+            if (errno == ENOENT) return std::nullopt;
+            if (errno != ENAMETOOLONG) return read_up_to(address);
+            query = {.address = address};
+        }
+        area.addresses = {query.start, query.end};
+        area.is_shared = query.flags & AreaQuery::kShared;
+        area.offset = query.offset;
+        area.device = makedev(query.major, query.minor);
+        area.inode = query.inode;
+        return area;
+    }
+
+private:
+    // An older kernel has only the text.
+    std::optional<Area> read_up_to(uint64_t address) {
+        for (std::array<char, 384> line; read_line(line);) {
+            Area area;
+            char rights[5]{};
+            unsigned major = 0, minor = 0;
+            std::sscanf(line.data(),
+                        "%" SCNx64 "-%" SCNx64 " %4s %" SCNx64 " %x:%x %" SCNu64 " %255[^\n]",
+                        &area.addresses.from, &area.addresses.to, rights, &area.offset, &major,
+                        &minor, &area.inode, area.name.data());
+            if (address < area.addresses.from) break;
+            if (address >= area.addresses.to) continue;
+            area.is_shared = rights[3] == 's';
+            area.device = makedev(major, minor);
+            return area;
+        }
+        return std::nullopt;
+    }
+
+    // Keeps as much as fits.
+    bool read_line(std::span<char> line) {
+        for (size_t size = 0;; unread_.remove_prefix(1)) {
+            if (unread_.empty()) {
+                const ssize_t got = ::read(file_.get(), text_.data(), text_.size());
+                if (got <= 0) return false;
+                unread_ = {text_.data(), static_cast<size_t>(got)};
+            }
+            if (unread_.front() == '\n') {
+                unread_.remove_prefix(1);
+                line[size] = '\0';
+                return true;
+            }
+            if (size + 1 < line.size()) line[size++] = unread_.front();
+        }
+    }
+
+    // /proc/self is the main thread, which may have ended.
+    const Fd file_{::open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)};
+    std::array<char, 1024> text_;
+    std::string_view unread_;
+};
+
+Fd open_if_mapped(const char* name, const Area& area) {
+    Fd path(::open(name, O_PATH | O_CLOEXEC));
+    struct stat status{};
+    const bool same = path && ::fstat(path.get(), &status) == 0 && status.st_ino == area.inode &&
+                      status.st_dev == area.device;
+    return same ? std::move(path) : Fd();
+}
+
+// Only a privileged process may open /proc/self/map_files. A file without a name is looked for
+// among the newest descriptors, then among the first.
+Fd find_file(const Area& area, int newest) {
+    constexpr int kMostTried = 128;
+    const std::string_view name = area.name.data();
+    if (!name.ends_with(" (deleted)")) return open_if_mapped(area.name.data(), area);
+    if (name.starts_with("/dev/zero") || name.starts_with("/SYSV") ||
+        name.starts_with("/anon_hugepage"))
+        return {};
+    for (int tried = 0; tried < 2 * kMostTried; ++tried) {
+        const int number =
+            tried < std::min(newest, kMostTried) ? newest - 1 - tried : 2 * kMostTried - 1 - tried;
+        if (struct stat status{}; ::fstat(number, &status) == 0 && status.st_ino == area.inode)
+            if (Fd path =
+                    open_if_mapped(fmt::format("/proc/thread-self/fd/{}", number).c_str(), area))
+                return path;
+    }
+    return {};
+}
+
+}  // namespace
+
+// These call the kernel directly, to stay clear of every library that hooks the C library's calls.
+bool fault_in(uint64_t address, uint64_t length, bool writable) {
+    const uint64_t start = page_start(address);
+    return ::syscall(SYS_madvise, start, address - start + length,
+                     writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) == 0;
+}
+
+Alias::Alias(Interval pages) {
+    if (aliases >= kMostAliases) return;
+    const long start = ::syscall(SYS_mremap, pages.from, 0, pages.size(), MREMAP_MAYMOVE, 0);
+    if (start == -1) return;
+    ++aliases;
+    pages_ = {static_cast<uint64_t>(start), start + pages.size()};
+    ::syscall(SYS_madvise, start, pages.size(), MADV_DONTFORK);
+}
+
+Alias::~Alias() {
+    if (pages_.empty()) return;
+    ::syscall(SYS_munmap, pages_.from, pages_.size());
+    --aliases;
+}
+
+SharedPages examine_mappings(abi::RegisterRegion& region) {
+    const Interval pages = pages_of(region.address, region.length);
+    Areas areas;
+    Interval whole;
+    for (uint64_t next = pages.from; next < pages.to; next = whole.to) {
+        const std::optional<Area> area = areas.at(next);
+        if (area && area->is_shared && whole.empty() && area->addresses.to >= pages.to) {
+            SharedPages shared{Alias(pages), find_file(*area, areas.descriptor())};
+            if (shared.alias) region.alias = shared.alias.start() + (region.address - pages.from);
+            region.file_offset = area->offset + (region.address - area->addresses.from);
+            return shared;
+        }
+        if (!area || area->is_shared) return {};
+        whole = whole | area->addresses;
+    }
+    region.private_mappings = whole;
+    return {};
+}
+
+Interval mapping_at(uint64_t address) { return Areas().at(address).value_or(Area()).addresses; }
+
+}  // namespace uroce::verbs

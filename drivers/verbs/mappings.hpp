@@ -1,0 +1,56 @@
+// What lies behind a range of this process's memory.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "abi/commands.hpp"
+#include "base/fd.hpp"
+#include "base/interval_set.hpp"
+
+namespace uroce::verbs {
+
+// Whether a NIC would pin pages for this region.
+inline bool is_pinned(const abi::RegisterRegion& region) {
+    return !region.device_memory && !(region.access & IBV_ACCESS_ON_DEMAND) && region.length != 0;
+}
+
+// As pinning does, this fails unless every page is there with the rights that are needed.
+bool fault_in(uint64_t address, uint64_t length, bool writable);
+
+// A second mapping of shared pages. The program doesn't know of it, so it pins them: nothing that
+// the program does to its own mapping affects the NIC.
+class Alias {
+public:
+    Alias() = default;
+    // Stays empty if the kernel refuses, as for huge pages, or if there are too many.
+    explicit Alias(Interval pages);
+    Alias(Alias&& other) noexcept : pages_(std::exchange(other.pages_, {})) {}
+    Alias& operator=(Alias&& other) noexcept {
+        std::swap(pages_, other.pages_);
+        return *this;
+    }
+    ~Alias();
+
+    explicit operator bool() const { return !pages_.empty(); }
+    uint64_t start() const { return pages_.from; }
+
+private:
+    Interval pages_;
+};
+
+// Of a region that lies in one shared mapping.
+struct SharedPages {
+    Alias alias;
+    // If it can be found. It has O_PATH, because closing any other descriptor would release the
+    // program's locks on the file.
+    Fd file;
+};
+
+// Fills in what the region says of its mappings.
+SharedPages examine_mappings(abi::RegisterRegion& region);
+
+// Empty if nothing is mapped there. It does not allocate.
+Interval mapping_at(uint64_t address);
+
+}  // namespace uroce::verbs

@@ -1,0 +1,74 @@
+// The memory that this process has registered in one context.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+
+#include "abi/memory.hpp"
+#include "base/interval_set.hpp"
+#include "base/mapping.hpp"
+#include "verbs/mappings.hpp"
+#include "verbs/process.hpp"
+#include "verbs/readable_regions.hpp"
+
+namespace uroce::verbs {
+
+class Registrations {
+public:
+    explicit Registrations(const Fd& status_file)
+        : status_(status_file.get(), sizeof(abi::MemoryStatus)) {}
+    Registrations(const Registrations&) = delete;
+    ~Registrations() { count_ -= regions_.size(); }
+
+    // Whether the wrappers have anything to look for.
+    static bool exist() { return count_.load(std::memory_order_relaxed) > 0 && is_owner(); }
+    static bool may_exist() { return count_.load(std::memory_order_relaxed) > 0; }
+    // In a forked child, whose inherited regions name its parent's memory.
+    static void forget_all() { count_ = 0; }
+    void abandon() { next_abandoned_ = std::exchange(abandoned_, this); }
+
+    abi::MemoryStatus& status() const { return status_.as<abi::MemoryStatus>(); }
+
+    // Either may be called for a region that is not pinned, or not this process's.
+    void add(const ibv_mr& region, const abi::RegisterRegion& definition, Alias alias);
+    Alias remove(const ibv_mr& region);
+
+    // May be true of pages that were registered once, and have moved.
+    bool overlap(const ProcessLock& /*lock*/, Interval pages) const {
+        return !(pages & moved_).empty() ||
+               pages_.any_overlap(pages, [](const ibv_mr*) { return true; });
+    }
+    void note_move(const ProcessLock& /*lock*/, Interval to) { moved_ = moved_ | to; }
+
+    // Where a post may read these bytes by itself, or null if it must leave that to the worker.
+    const uint8_t* find_readable(const ibv_sge& sge) const {
+        const uint8_t* bytes = readable_.find(sge);
+        return bytes && status().is_intact(sge.lkey >> 8) ? bytes : nullptr;
+    }
+    // For when the daemon cannot be told of a change.
+    void stop_reading() { readable_.clear(); }
+
+private:
+    struct Entry {
+        Interval pages;  // empty if there is an alias
+        Alias alias;
+    };
+
+    // A child of vfork or of a raw clone has run no fork handler.
+    static bool is_owner() { return owner_ == ::getpid(); }
+
+    static inline std::atomic<size_t> count_ = 0;
+    static inline std::atomic<pid_t> owner_ = 0;
+
+    static inline Registrations* abandoned_ = nullptr;
+    Registrations* next_abandoned_ = nullptr;
+
+    const Mapping status_;
+    ReadableRegions readable_;
+    std::map<const ibv_mr*, Entry> regions_;
+    IntervalSet<const ibv_mr> pages_;
+    Interval moved_;
+};
+
+}  // namespace uroce::verbs

@@ -1,0 +1,184 @@
+#include "memory/pin_table.hpp"
+
+#include <bitset>
+#include <mutex>
+#include <shared_mutex>
+#include <thread>
+
+#include "base/error.hpp"
+#include "base/pages.hpp"
+
+namespace uroce::memory {
+
+using namespace std::chrono_literals;
+
+// An address that was just unmapped may be another thread's already. The wait is short, because a
+// process that never stops changing its mappings must still get its data.
+PinTable::Access::Access(PinTable* table) : table_(table) {
+    if (!table) return;
+    constexpr int kMostLooks = 3;
+    for (int looks = 0; looks < kMostLooks && table->userfaults_.is_changing(); ++looks) {
+        if (looks > 0) std::this_thread::yield();
+        table->catch_up();
+    }
+    table->lock_.lock_shared();
+}
+
+PinTable::Access::~Access() {
+    if (table_) table_->lock_.unlock_shared();
+}
+
+void PinTable::attach(abi::MemoryStatus& status) {
+    const std::scoped_lock lock(lock_);
+    statuses_.insert(&status);
+}
+
+void PinTable::detach(abi::MemoryStatus& status) {
+    const std::scoped_lock lock(lock_);
+    statuses_.erase(&status);
+    changes_.remove_if([&](const Change& change) { return change.status == &status; });
+}
+
+void PinTable::add(Pin& pin) {
+    auto node = IntervalSet<Pin>::make_node(pin.bounds_, &pin);
+    const std::scoped_lock lock(lock_);
+    found_.reserve(std::bit_ceil(pin_count_ + 1));
+    ++pin_count_;
+    if (userfaults_ && !pin.is_shared()) {
+        const Interval mappings = pin.setup_.private_mappings | pin.bounds_;
+        const bool is_changing = userfaults_.is_changing();
+        // A new mapping shows that whatever had its place has gone, so its report is due.
+        if (is_changing && !userfaults_.is_watched(pin.bounds_))
+            for (Pin* older : overlapping(pin.bounds_)) older->serial_ = 0;
+        // Watching part of a mapping would split it, and mremap fails across a split.
+        pin.is_watched_ = userfaults_.watch(mappings) || userfaults_.watch(pin.bounds_);
+        pin.serial_ = ++last_serial_;
+        if (!is_changing) last_certain_ = last_serial_;
+    }
+    pins_.insert(std::move(node));
+}
+
+void PinTable::remove(Pin& pin) {
+    const std::scoped_lock lock(lock_);
+    if (!changes_.empty()) apply_news();
+    pins_.extract(pin.bounds_, &pin);
+    --pin_count_;
+    for (Change& change : changes_) std::erase(change.pins, &pin);
+    // Otherwise it stays `changed`, and a completion that is polled later lands nowhere.
+    if (!pin.has_moved_ && !pin.has_lost_)
+        pin.setup_.status.region(pin.setup_.region_number) = abi::RegionState::absent;
+}
+
+uint32_t PinTable::begin_change(abi::MemoryStatus& status, Interval pages, bool spares_shared) {
+    const std::scoped_lock lock(lock_);
+    apply_news();
+    std::bitset<abi::MemoryStatus::kMaxChanges> taken;
+    for (const Change& change : changes_)
+        if (change.status == &status) taken.set(change.outcome);
+    if (taken.all()) fail(ENOMEM, "{} changes of registered memory are under way", taken.size());
+    uint32_t outcome = 0;
+    while (taken[outcome]) ++outcome;
+
+    std::vector<Pin*> pins = overlapping(pages);
+    std::erase_if(pins, [&](const Pin* pin) { return !pin->belongs_to(status); });
+    for (Pin* pin : pins) pin->note_change();
+    status.changes[outcome].done = 0;
+    changes_.push_back(
+        {&status, outcome, pages, spares_shared, pins, Clock::now() + kLongestChange});
+    for (Pin* pin : pins) ++pin->changes_under_way_;
+    return outcome;
+}
+
+void PinTable::yield_userfaults(Interval pages) {
+    const std::scoped_lock lock(lock_);
+    apply_news();
+    userfaults_.unwatch(pages);
+    for (Pin* pin : overlapping(pages)) pin->is_watched_ = false;
+}
+
+void PinTable::catch_up() {
+    const std::scoped_lock lock(lock_);
+    apply_news();
+}
+
+void PinTable::retry_while_changing(const Pin& pin, const std::function<bool()>& attempt) {
+    const Time deadline = Clock::now() + kLongestChange;
+    for (unsigned tries = 0;; ++tries) {
+        if (tries > 2) std::this_thread::sleep_for(20us);
+        if (tries > 0) catch_up();
+        const std::shared_lock lock(lock_);
+        const Time now = Clock::now();
+        const auto holds_up = [&](const Change& change) {
+            return now < std::min(change.deadline, deadline) &&
+                   std::ranges::count(change.pins, &pin) > 0;
+        };
+        if (pin.changes_under_way_ > 0 && (tries == 0 || std::ranges::any_of(changes_, holds_up)))
+            continue;
+        // With the lock held no event is read, so one that explains a failure is still pending.
+        if (attempt() || !pin.is_watched_ || now > deadline || !userfaults_.is_changing()) return;
+    }
+}
+
+void PinTable::apply_news() {
+    if (userfaults_) {
+        // Reading lets the program go on, perhaps straight to a post from that memory.
+        for (abi::MemoryStatus* status : statuses_) status->updating = 1;
+        while (const auto event = userfaults_.read()) apply(*event);
+        for (abi::MemoryStatus* status : statuses_) status->updating = 0;
+    }
+    changes_.remove_if([&](const Change& change) { return finish_if_done(change); });
+}
+
+void PinTable::apply(const Userfaults::Event& event) {
+    using Event = Userfaults::Event;
+    const bool moved = event.kind == Event::moved;
+    if (moved) apply({Event::discarded, {event.moved_to, event.moved_to + event.pages.size()}});
+    for (Pin* pin : overlapping(event.pages)) {
+        if (!pin->is_watched_) continue;
+        // What is still watched was registered after the change that this reports.
+        if (event.kind != Event::discarded && pin->serial_ > last_certain_ &&
+            userfaults_.is_watched(pin->bounds_ & event.pages))
+            continue;
+        relocate(*pin, event.pages, moved ? std::optional(event.moved_to) : std::nullopt);
+    }
+}
+
+bool PinTable::finish_if_done(const Change& change) {
+    const abi::ChangeOutcome& outcome = change.status->changes[change.outcome];
+    if (!outcome.done) return false;
+    const Interval pages = change.pages;
+    const Interval kept{pages.from, pages.from + std::min(page_start(outcome.kept), pages.size())};
+    const uint64_t now_at = std::min(page_start(outcome.now_at), ~kept.size());
+    for (Pin* pin : change.pins) {
+        --pin->changes_under_way_;
+        if (pin->is_watched_ || (change.spares_shared && pin->is_shared())) continue;
+        relocate(*pin, {kept.to, pages.to}, std::nullopt);
+        if (now_at != kept.from) relocate(*pin, kept, now_at);
+    }
+    return true;
+}
+
+void PinTable::relocate(Pin& pin, Interval pages, std::optional<uint64_t> to) {
+    if (pages.empty()) return;
+    auto node = pins_.extract(pin.bounds_, &pin);
+    try {
+        pin.relocate(pages, to);
+    } catch (const std::bad_alloc&) {
+        // With no memory to say which pages are left, none can be trusted.
+        pin.extents_.clear();
+        pin.is_changed_ = pin.has_lost_ = true;
+    }
+    node.value() = {pin.bounds_.from, pin.bounds_.to, &pin};
+    pins_.insert(std::move(node));
+}
+
+const std::vector<Pin*>& PinTable::overlapping(Interval pages) {
+    found_.clear();
+    pins_.any_overlap(pages, [&](Pin* pin) {
+        found_.push_back(pin);
+        return false;
+    });
+    return found_;
+}
+
+}  // namespace uroce::memory

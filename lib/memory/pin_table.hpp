@@ -1,0 +1,96 @@
+// One process's pins, and the two ways in which the daemon learns that their pages have changed:
+// from the kernel, and from the shim where the kernel will not tell.
+#pragma once
+
+#include <pthread.h>
+
+#include <list>
+#include <set>
+#include <vector>
+
+#include "base/time.hpp"
+#include "memory/pin.hpp"
+#include "memory/userfaults.hpp"
+
+namespace uroce::memory {
+
+class PinTable {
+public:
+    // While this exists, no pin of the table changes. It takes a null table too.
+    class Access {
+    public:
+        explicit Access(PinTable* table);
+        Access(const Access&) = delete;
+        ~Access();
+
+    private:
+        PinTable* table_;
+    };
+
+    explicit PinTable(Userfaults userfaults) : userfaults_(std::move(userfaults)) {}
+
+    // The process has one for each context. It must be detached before it goes.
+    void attach(abi::MemoryStatus& status);
+    void detach(abi::MemoryStatus& status);
+
+    // While it is readable, a thread of the process waits for catch_up. -1 if there is none.
+    int descriptor() const { return userfaults_.descriptor(); }
+    // Any thread may call this.
+    void catch_up();
+
+    // For the commands of these names.
+    uint32_t begin_change(abi::MemoryStatus& status, Interval pages, bool spares_shared);
+    void yield_userfaults(Interval pages);
+
+private:
+    friend class Pin;
+
+    // A process can hold a worker up for this long.
+    static constexpr Duration kLongestChange = std::chrono::milliseconds(250);
+
+    // Writers go first, or two busy workers could keep them out for ever.
+    struct Lock {
+        void lock() { ::pthread_rwlock_wrlock(&value); }
+        void unlock() { ::pthread_rwlock_unlock(&value); }
+        void lock_shared() { ::pthread_rwlock_rdlock(&value); }
+        void unlock_shared() { unlock(); }
+        pthread_rwlock_t value = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+    };
+
+    // One that the shim has announced.
+    struct Change {
+        abi::MemoryStatus* status;
+        uint32_t outcome;
+        Interval pages;
+        bool spares_shared;
+        std::vector<Pin*> pins;
+        Time deadline;
+    };
+
+    void add(Pin& pin);
+    void remove(Pin& pin);
+    // Calls `attempt`, under the lock, until it succeeds or no change can explain its failure.
+    void retry_while_changing(const Pin& pin, const std::function<bool()>& attempt);
+
+    // These need the lock.
+    void apply_news();
+    void apply(const Userfaults::Event& event);
+    bool finish_if_done(const Change& change);
+    void relocate(Pin& pin, Interval pages, std::optional<uint64_t> to);
+    // Valid until the next call.
+    const std::vector<Pin*>& overlapping(Interval pages);
+
+    Lock lock_;
+    const Userfaults userfaults_;
+    IntervalSet<Pin> pins_;
+    size_t pin_count_ = 0;
+    std::vector<Pin*> found_;  // with room for all, since an event cannot be read twice
+    std::set<abi::MemoryStatus*> statuses_;
+    std::list<Change> changes_;
+    uint64_t last_serial_ = 0;
+    // Later pins were added while some munmap was yet to be reported, which may be that of the
+    // mapping that had their address before.
+    uint64_t last_certain_ = 0;
+};
+
+}  // namespace uroce::memory
