@@ -132,7 +132,7 @@ std::vector<Fd> take_open(std::span<Fd> descriptors) {
 std::string default_socket_path() {
     // A user id means something only within its user namespace.
     struct stat user_namespace{};
-    check(::stat("/proc/self/ns/user", &user_namespace), "look at /proc/self/ns/user");
+    check(::stat("/proc/thread-self/ns/user", &user_namespace), "find the user namespace");
     return fmt::format("@uroce/{}/{}", ::geteuid(), user_namespace.st_ino);
 }
 
