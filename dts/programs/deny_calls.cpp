@@ -19,7 +19,7 @@ int main(int /*argc*/, char** argv) {
         {"--userfaultfd", {SYS_userfaultfd}},
     };
     std::vector<sock_filter> rules{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
-    while (*++argv && options.contains(*argv)) {
+    for (++argv; *argv && options.contains(*argv); ++argv) {
         for (const unsigned call : options.at(*argv)) {
             rules.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1));
             rules.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM));

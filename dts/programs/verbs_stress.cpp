@@ -360,9 +360,9 @@ void allocate(Dice& dice) {
     auto* block = static_cast<uint8_t*>(std::malloc(expected.size()));
     std::ranges::copy(expected, block);
     std::this_thread::sleep_for(200us);
-    block = static_cast<uint8_t*>(std::realloc(block, expected.size() + 8 * dice.size()));
-    const bool intact = holds(block, expected);
-    std::free(block);
+    auto* grown = static_cast<uint8_t*>(std::realloc(block, expected.size() + 8 * dice.size()));
+    const bool intact = holds(grown, expected);
+    std::free(grown);
     REQUIRE(intact);
 }
 

@@ -103,7 +103,7 @@ void word_is_stored_once(uint8_t* page) {
     };
     Background taker(take);
     // Each value has one byte that is not 0, so a store that goes byte by byte cannot tear it.
-    for (uint64_t count = 0; count < 20'000;) {
+    for (uint64_t count = 0; count < 200'000;) {
         for (uint64_t& value : values) {
             value = 0;
             reinterpret_cast<uint8_t*>(&value)[count % 8] = count / 8 % 255 + 1;

@@ -150,21 +150,28 @@ void neighbors_freed() {
     const Nic nic;
     // Every bit is set, so that no block looks like glibc's to one who peeks before it.
     const Bytes ones(kSmall, 0xff);
-    std::vector<Bytes> blocks(64, ones);
+    const auto allocate = [&] {
+        auto* block = static_cast<uint8_t*>(std::malloc(kSmall));
+        fill(block, ones);
+        return block;
+    };
+    std::array<uint8_t*, 64> blocks{};
+    std::ranges::generate(blocks, allocate);
     int reused = 0;
-    for (Bytes& block : blocks) {
-        uint8_t* address = block.data();
-        uint8_t* first_page = page_after(address) - kPage;
-        const Mr region = reg_mr(nic.pd, first_page, page_after(address + kSmall - 1) - first_page);
-        block = Bytes();
-        block = ones;
-        if (block.data() != address) continue;
+    for (uint8_t*& block : blocks) {
+        const uint64_t address = number(block);
+        uint8_t* first_page = page_after(block) - kPage;
+        const Mr region = reg_mr(nic.pd, first_page, page_after(block + kSmall - 1) - first_page);
+        std::free(block);
+        block = allocate();
+        if (number(block) != address) continue;
         ++reused;
-        Probe probe(region.get(), address);
+        Probe probe(region.get(), block);
         probe.write(pattern(1, kSmall));
-        REQUIRE(block == pattern(1, kSmall) && probe.send(kSmall) == block);
-        block = ones;
+        REQUIRE(holds(block, pattern(1, kSmall)) && probe.send(kSmall) == pattern(1, kSmall));
+        fill(block, ones);
     }
+    std::ranges::for_each(blocks, std::free);
     REQUIRE(reused > 0);
 }
 
