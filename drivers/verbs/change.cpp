@@ -1,20 +1,12 @@
 #include "verbs/change.hpp"
 
+#include "shim/saved_errno.hpp"
 #include "shim/uncancellable.hpp"
 #include "verbs/context.hpp"
+#include "verbs/unmapping.hpp"
 
 namespace uroce::verbs {
 namespace {
-
-class SavedErrno {
-public:
-    SavedErrno() = default;
-    SavedErrno(const SavedErrno&) = delete;
-    ~SavedErrno() { errno = value_; }
-
-private:
-    int value_ = errno;
-};
 
 bool overlaps(const ProcessLock& lock, const Context& context, Interval pages) {
     const Registrations* registered = context.registrations_if_any();
@@ -24,7 +16,11 @@ bool overlaps(const ProcessLock& lock, const Context& context, Interval pages) {
 }  // namespace
 
 Change::Change(Interval pages, bool spares_shared) : pages_(pages) {
-    if (pages.empty() || InsideShim::now() || !Registrations::exist()) return;
+    if (pages.empty() || !Registrations::exist()) return;
+    if (InsideShim::now()) {
+        Registrations::note_unreported_change();
+        return;
+    }
     {
         const ProcessLock lock;
         for (Context* context = lock.first_context(); context; context = context->next_open) {
@@ -34,14 +30,15 @@ Change::Change(Interval pages, bool spares_shared) : pages_(pages) {
         }
     }
     if (count_ == 0) return;
-    const SavedErrno saved_errno;
+    const shim::SavedErrno saved_errno;
     const shim::Uncancellable uncancellable;
     for (auto& [context, outcome] : std::span(told_).first(count_)) {
         Registrations& registered = *context->registrations_if_any();
+        if (wrappers_may_allocate()) context->keep_connected();
         if (const auto reply = context->try_call(abi::BeginChange{pages, spares_shared})) {
             outcome = &registered.status().changes[reply->outcome];
         } else {
-            registered.stop_reading();
+            Registrations::note_unreported_change();
         }
     }
 }

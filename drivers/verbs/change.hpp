@@ -1,6 +1,7 @@
 // Tells the daemon that the program is changing registered memory. See abi::BeginChange.
 //
-// Allocators and signal handlers get here, so this neither allocates, throws nor changes errno.
+// Allocators and signal handlers get here, so this neither throws nor changes errno, and
+// allocates only to replace descriptors that the program has closed.
 // It holds no lock while it exists: the call that it surrounds may run other libraries' hooks.
 #pragma once
 

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "shim/saved_errno.hpp"
 #include "verbs/mappings.hpp"
 
 namespace uroce::verbs {
@@ -53,8 +54,7 @@ Context::~Context() {
     }
     while (visitors > 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
     // A child that never used the context has nothing to leave.
-    if (registrations_if_any() && !connection_.load()->is_usable())
-        status_of([&] { rejoin(*connection_); });
+    if (registrations_if_any()) keep_connected();
     release();
 }
 
@@ -82,7 +82,13 @@ void Context::forget_parent() {
     new (&reports_lock_) std::mutex;
 }
 
+Connection& Context::connection() {
+    Connection& current = *connection_;
+    return current.is_usable() && registrations_if_any() ? current : rejoin(current);
+}
+
 Connection& Context::rejoin(const Connection& useless) {
+    const InsideShim inside;
     const std::scoped_lock lock(rejoin_lock_);
     if (connection_ != &useless) return *connection_;
     try {
@@ -106,10 +112,8 @@ Connection& Context::rejoin(const Connection& useless) {
 std::vector<Fd> Context::exchange(abi::Op op, std::span<const std::byte> request,
                                   std::span<const int> sent, std::span<std::byte> reply) {
     if (!is_dead()) {
-        Connection* connection = connection_;
-        if (!connection->is_usable() || !registrations_if_any()) connection = &rejoin(*connection);
         abi::Exchange exchange(reply);
-        connection->exchange(exchange, op, request, sent);
+        connection().exchange(exchange, op, request, sent);
         if (exchange.error() != ECONNRESET) return exchange.take();
         mark_dead();
     }
@@ -161,17 +165,16 @@ abi::QueryGids::Entry Context::gid(uint32_t port, uint32_t index) {
 
 void Context::ring(unsigned worker, uint32_t qpn) {
     if (!doorbells_[worker].ring_needs_wake(qpn) || workers_never_yield_) return;
-    const int saved_errno = errno;
+    const shim::SavedErrno saved_errno;
     status_of([&] {
         if (const Connection& connection = *connection_; !connection.wake(worker))
             rejoin(connection).wake(worker);
     });
-    errno = saved_errno;
 }
 
 // Its region has been deregistered or changed since the message came.
 void Context::scatter_with_care(const abi::Cqe& entry) {
-    const int saved_errno = errno;
+    const shim::SavedErrno saved_errno;
     const Registrations* registered = registrations_if_any();
     abi::MemoryStatus* status = registered ? &registered->status() : nullptr;
     const bool is_absent =
@@ -182,7 +185,6 @@ void Context::scatter_with_care(const abi::Cqe& entry) {
         status_of([&] { call(request); });
     else if (fault_in(entry.target.address, entry.byte_len, true))
         std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
-    errno = saved_errno;
 }
 
 // A full queue is how many programs pace themselves, so it is no misuse, and rarely worth a word.

@@ -50,6 +50,10 @@ public:
         if (received) *received = std::move(descriptors);
         return reply;
     }
+    // Connects anew if the program has closed our descriptors.
+    void keep_connected() {
+        status_of([&] { connection(); });
+    }
     // Neither allocates nor throws, and so cannot connect anew.
     template <class Command>
     std::optional<typename Command::Reply> try_call(const Command& command) {
@@ -114,7 +118,7 @@ public:
     // Copies a small message out of its completion, which is being polled.
     void scatter(const abi::Cqe& entry) {
         const Registrations* registered = registrations_if_any();
-        if (!registered || !registered->status().is_intact(entry.target.region))
+        if (!registered || !registered->is_intact(entry.target.region))
             return scatter_with_care(entry);
         std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
     }
@@ -139,6 +143,7 @@ public:
 private:
     std::vector<Fd> exchange(abi::Op op, std::span<const std::byte> request,
                              std::span<const int> sent, std::span<std::byte> reply);
+    Connection& connection();
     // Replaces the connection, unless another thread has.
     Connection& rejoin(const Connection& useless);
     void release();

@@ -1,6 +1,5 @@
 // Completion channels and async events.
-#include <linux/futex.h>
-#include <sys/syscall.h>
+#include <semaphore.h>
 
 #include "verbs/channel.hpp"
 #include "verbs/cq.hpp"
@@ -39,13 +38,9 @@ Read read_event(int descriptor, abi::Event& event) {
 // Another thread has destroyed what this one waits on, so none of that may be touched. On Linux
 // the wait goes on until it is cancelled, or interrupted as a read is.
 int wait_for_ever() {
-    for (uint32_t never = 0;;) {
-        int type = 0;
-        ::pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, &type);  // NOLINT
-        const long result = ::syscall(SYS_futex, &never, FUTEX_WAIT_PRIVATE, 0, nullptr);
-        ::pthread_setcanceltype(type, nullptr);
-        if (result < 0) return -1;
-    }
+    sem_t never;
+    ::sem_init(&never, 0, 0);
+    return ::sem_wait(&never);
 }
 
 Cq* last_event(CompletionChannel& channel) {

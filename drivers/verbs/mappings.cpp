@@ -17,6 +17,8 @@
 #include <string_view>
 
 #include "base/pages.hpp"
+#include "shim/saved_errno.hpp"
+#include "shim/uncancellable.hpp"
 
 namespace uroce::verbs {
 namespace {
@@ -28,6 +30,7 @@ std::atomic<unsigned> aliases = 0;
 struct Area {
     Interval addresses;
     bool is_shared = false;
+    uint8_t rights = 0;  // PROT_READ and so on
     uint64_t offset = 0;
     dev_t device = 0;
     uint64_t inode = 0;
@@ -63,6 +66,7 @@ public:
         }
         area.addresses = {query.start, query.end};
         area.is_shared = query.flags & AreaQuery::kShared;
+        area.rights = query.flags & (PROT_READ | PROT_WRITE | PROT_EXEC);
         area.offset = query.offset;
         area.device = makedev(query.major, query.minor);
         area.inode = query.inode;
@@ -83,6 +87,7 @@ private:
             if (address < area.addresses.from) break;
             if (address >= area.addresses.to) continue;
             area.is_shared = rights[3] == 's';
+            for (const int bit : {0, 1, 2}) area.rights |= (rights[bit] != '-') << bit;
             area.device = makedev(major, minor);
             return area;
         }
@@ -106,6 +111,8 @@ private:
         }
     }
 
+    const shim::SavedErrno saved_errno_;
+    const shim::Uncancellable uncancellable_;
     // /proc/self is the main thread, which may have ended.
     const Fd file_{::open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)};
     std::array<char, 1024> text_;
@@ -184,5 +191,19 @@ SharedPages examine_mappings(abi::RegisterRegion& region) {
 }
 
 Interval mapping_at(uint64_t address) { return Areas().at(address).value_or(Area()).addresses; }
+
+bool would_be_one_mapping(Interval pages) {
+    Areas areas;
+    std::optional<uint8_t> rights;
+    for (uint64_t next = pages.from; next < pages.to;) {
+        const std::optional<Area> area = areas.at(next);
+        if (!area || area->is_shared || area->inode != 0 ||
+            area->rights != rights.value_or(area->rights))
+            return false;
+        rights = area->rights;
+        next = area->addresses.to;
+    }
+    return rights.has_value();
+}
 
 }  // namespace uroce::verbs

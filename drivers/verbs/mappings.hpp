@@ -50,7 +50,11 @@ struct SharedPages {
 // Fills in what the region says of its mappings.
 SharedPages examine_mappings(abi::RegisterRegion& region);
 
-// Empty if nothing is mapped there. It does not allocate.
+// These two neither allocate nor change errno.
+
+// Empty if nothing is mapped there.
 Interval mapping_at(uint64_t address);
+// Whether the pages are all private and anonymous, with the same rights.
+bool would_be_one_mapping(Interval pages);
 
 }  // namespace uroce::verbs

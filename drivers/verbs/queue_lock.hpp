@@ -6,7 +6,8 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cerrno>
+
+#include "shim/saved_errno.hpp"
 
 namespace uroce::verbs {
 
@@ -27,12 +28,11 @@ private:
     [[gnu::cold, gnu::noinline]] void wait() {
         constexpr unsigned kSpins = 1 << 15;
         constexpr timespec kNap{0, 20'000};
-        const int saved_errno = errno;
+        const shim::SavedErrno saved_errno;
         unsigned tries = 0;
         while (held_.load(std::memory_order_relaxed) ||
                held_.exchange(1, std::memory_order_acquire))
             if (++tries > kSpins) ::syscall(SYS_futex, &held_, FUTEX_WAIT_PRIVATE, 1, &kNap);
-        errno = saved_errno;
     }
 
     std::atomic<uint32_t> held_ = 0;

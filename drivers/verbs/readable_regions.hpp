@@ -23,10 +23,6 @@ public:
     }
     void remove(uint32_t key) { entries_[index(key)].key.compare_exchange_strong(key, 0); }
 
-    void clear() {
-        for (Entry& entry : entries_) entry.key = 0;
-    }
-
     // Null unless the SGE lies within a known region.
     const uint8_t* find(const ibv_sge& sge) const {
         const Entry& entry = entries_[index(sge.lkey)];

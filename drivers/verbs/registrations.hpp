@@ -41,13 +41,18 @@ public:
     }
     void note_move(const ProcessLock& /*lock*/, Interval to) { moved_ = moved_ | to; }
 
+    // Whether the shim may copy to and from the region by itself.
+    bool is_intact(uint32_t number) const {
+        return !unreported_.load(std::memory_order_relaxed) && status().is_intact(number);
+    }
+    // For a change that the daemon could not be told of. From then on it makes every copy.
+    static void note_unreported_change() { unreported_ = true; }
+
     // Where a post may read these bytes by itself, or null if it must leave that to the worker.
     const uint8_t* find_readable(const ibv_sge& sge) const {
         const uint8_t* bytes = readable_.find(sge);
-        return bytes && status().is_intact(sge.lkey >> 8) ? bytes : nullptr;
+        return bytes && is_intact(sge.lkey >> 8) ? bytes : nullptr;
     }
-    // For when the daemon cannot be told of a change.
-    void stop_reading() { readable_.clear(); }
 
 private:
     struct Entry {
@@ -60,6 +65,7 @@ private:
 
     static inline std::atomic<size_t> count_ = 0;
     static inline std::atomic<pid_t> owner_ = 0;
+    static inline std::atomic<bool> unreported_ = false;
 
     static inline Registrations* abandoned_ = nullptr;
     Registrations* next_abandoned_ = nullptr;

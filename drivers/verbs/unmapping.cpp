@@ -136,6 +136,8 @@ UROCE_INTERPOSE_UNSEEN(void*, mmap64,
     return uroce_mmap(at, size, rights, flags, fd, offset);
 }
 
+static void* remap_in_parts(Interval whole, size_t size, int flags, void* target);
+
 UROCE_INTERPOSE_UNSEEN(void*, mremap, (void* start, size_t old_size, size_t size, int flags, ...)) {
     va_list rest;
     va_start(rest, flags);
@@ -144,10 +146,39 @@ UROCE_INTERPOSE_UNSEEN(void*, mremap, (void* start, size_t old_size, size_t size
     Change replaced(flags & MREMAP_FIXED ? pages_at(target, size) : Interval());
     Change moved(pages_at(start, old_size));
     void* result = next_mremap(start, old_size, size, flags, target);
+    if (result == MAP_FAILED && errno == EFAULT && would_be_one_mapping(pages_at(start, old_size)))
+        result = remap_in_parts(pages_at(start, old_size), page_end(size), flags, target);
     if (result == MAP_FAILED) return result;
     replaced.lose_all();
     moved.keep(page_end(size), number(result));
     return result;
+}
+
+// mremap takes only one mapping. The kernel joins neighbours that are alike, but not if one was
+// watched by userfaultfd before the other came.
+static void* remap_in_parts(Interval whole, size_t size, int flags, void* target) {
+    const auto pointer = [](uint64_t address) { return reinterpret_cast<void*>(address); };
+    const Interval kept{whole.from, whole.from + std::min(size, whole.size())};
+    const uint64_t growth = size - kept.size();
+    if (!(flags & MREMAP_FIXED)) {
+        const Interval last = mapping_at(kept.to - 1) & kept;
+        if (!(flags & MREMAP_DONTUNMAP) &&
+            next_mremap(pointer(last.from), last.size(), last.size() + growth, 0) != MAP_FAILED)
+            return pointer(whole.from);
+        if (!(flags & MREMAP_MAYMOVE)) return MAP_FAILED;
+        target = next_mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (target == MAP_FAILED) return target;
+    }
+    for (Interval part{kept.from, kept.from}; part.to < kept.to;) {
+        part = mapping_at(part.to) & Interval{part.to, kept.to};
+        if (part.empty() ||
+            next_mremap(pointer(part.from), part.size(),
+                        part.size() + (part.to == kept.to ? growth : 0), flags | MREMAP_FIXED,
+                        pointer(number(target) + (part.from - kept.from))) == MAP_FAILED)
+            return MAP_FAILED;
+    }
+    if (kept.to < whole.to) ::munmap(pointer(kept.to), whole.to - kept.to);
+    return target;
 }
 
 UROCE_INTERPOSE_UNSEEN(int, madvise, (void* start, size_t size, int advice)) {
@@ -164,9 +195,7 @@ UROCE_INTERPOSE_UNSEEN(int, madvise, (void* start, size_t size, int advice)) {
 }
 
 UROCE_INTERPOSE_UNSEEN(int, shmdt, (const void* start)) {
-    const int saved_errno = errno;
     Change change(Registrations::exist() ? mapping_at(number(start)) : Interval());
-    errno = saved_errno;
     const int result = next_shmdt(start);
     if (result == 0) change.lose_all();
     return result;
@@ -196,6 +225,8 @@ UROCE_INTERPOSE(int, ioctl, (int fd, unsigned long request, ...)) {
     yield_userfaults({range.start, range.start + range.len});
     return next_ioctl(fd, request, argument);
 }
+
+bool wrappers_may_allocate() { return allocator_is_glibc; }
 
 // No sanitizer or allocator has a pkey_mprotect of its own.
 bool wrappers_are_in_effect() {

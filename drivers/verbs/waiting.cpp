@@ -3,9 +3,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cerrno>
-
 #include "base/cpus.hpp"
+#include "shim/saved_errno.hpp"
 
 namespace uroce::verbs {
 namespace {
@@ -24,21 +23,14 @@ constexpr Duration kRealTimeNap = 20us;
 
 // The C library's own would make a poll a cancellation point.
 void nap(Duration time) {
-    const int saved_errno = errno;
+    const shim::SavedErrno saved_errno;
     const timespec span{0, time.count()};
     ::syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &span, nullptr);
-    errno = saved_errno;
 }
 
 bool has_real_time_policy() {
     const int policy = ::sched_getscheduler(0) & ~SCHED_RESET_ON_FORK;
     return policy == SCHED_FIFO || policy == SCHED_RR;
-}
-
-// Whether one is awake, and not known to be running on another core.
-bool may_need_this_core(const abi::Doorbell& worker) {
-    const CpuBits cpus = worker.worker_cpus.load(std::memory_order_relaxed);
-    return !worker.worker_asleep.load(std::memory_order_relaxed) && (!cpus || (cpus & this_cpu()));
 }
 
 }  // namespace
@@ -54,9 +46,15 @@ bool Waiting::after_empty_poll(const void* cq, Workers workers) {
         is_real_time_ = has_real_time_policy();
     }
     // A real-time thread yields to no worker. Even if it works between its polls, what it has been
-    // polling for so long can come only once it sleeps.
-    if (is_real_time_ && (is_waiting || is_check_due) &&
-        std::ranges::any_of(workers, may_need_this_core)) {
+    // polling for so long can come only once it sleeps. A worker that seems asleep may have been
+    // woken by a timer or a frame.
+    const auto may_starve = [&](const abi::Doorbell& worker) {
+        const CpuBits cpus = worker.worker_cpus.load(std::memory_order_relaxed);
+        const bool asleep = worker.worker_asleep.load(std::memory_order_relaxed);
+        return (asleep ? is_waiting && is_check_due : is_waiting || is_check_due) &&
+               (!cpus || (cpus & this_cpu()));
+    };
+    if (is_real_time_ && std::ranges::any_of(workers, may_starve)) {
         nap(kRealTimeNap);
     } else if (is_waiting && !is_real_time_) {
         wait(workers, now);

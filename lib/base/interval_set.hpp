@@ -39,8 +39,6 @@ public:
         return source.extract(source.begin());
     }
 
-    bool empty() const { return widths_ == 0; }
-
     void insert(Node node) {
         const auto [from, to, object] = node.value();
         by_width_[width_of({from, to})].insert(std::move(node));

@@ -178,6 +178,32 @@ TEST_CASE("A batch of atomics acts as if one at a time, also on a word with two 
     CHECK(std::memcmp(views[0].data(), model.data(), sizeof model) == 0);
 }
 
+TEST_CASE("Atomics up to a word that cannot be written are applied once, and later ones never") {
+    // The second word is readable only.
+    struct HalfWritable final : AddressSpace {
+        size_t transfer(Direction direction, std::span<const iovec> local,
+                        std::span<const iovec> remote) override {
+            if (direction == Direction::write) memory.unmap({address(1), sizeof(uint64_t)});
+            const size_t moved = memory.transfer(direction, local, remote);
+            memory.unmap({});
+            return moved;
+        }
+        uint64_t address(size_t word) const { return reinterpret_cast<uint64_t>(&words[word]); }
+        LocalMemory memory;
+        uint64_t words[2]{};
+    } space;
+    Client clients[2];
+    const bool same_client = GENERATE(false, true);
+    std::array<Atomic, 3> adds{{{.operand = 1}, {.operand = 1}, {.operand = 1}}};
+    Dma dma;
+    dma.atomic({&space, space.address(0)}, adds[0], {&clients[0], 0});
+    dma.atomic({&space, space.address(1)}, adds[1], {&clients[0], 1});
+    dma.atomic({&space, space.address(0)}, adds[2], {&clients[same_client ? 0 : 1], 2});
+    dma.flush();
+    CHECK(clients[0].failures == std::vector<uint32_t>{1});
+    CHECK(space.words[0] == (same_client ? 1 : 2));
+}
+
 TEST_CASE("A mapped file goes by the program's addresses, and survives being truncated") {
     constexpr uint64_t kAddress = 0x7000123;
     constexpr size_t kSize = 1 << 18;
