@@ -105,10 +105,18 @@ void allow_all_descriptors() {
     ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+Fd open_listener(const Options& options) {
+    if (options.listen_fd < 0) return abi::listen_on(options.socket);
+    // Listening again makes this process the one that clients see as their peer.
+    check(::listen(options.listen_fd, SOMAXCONN), "take over the socket");
+    check(::fcntl(options.listen_fd, F_SETFL, O_NONBLOCK), "take over the socket");
+    return Fd(options.listen_fd);
+}
+
 Fd open_capture(const std::string& path) {
     if (path.empty()) return {};
     Fd file(check(::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666),
-                  "write " + path));
+                  "write the capture to " + path));
     ::fcntl(file.get(), F_SETFL, O_NONBLOCK);
     return file;
 }
@@ -125,12 +133,13 @@ int run_worker(void* workers) {
     return 0;
 }
 
-void serve(Options options) {
+// Returns the exit status.
+int serve(Options options) {
     const config::Config& config = options.config;
     const std::optional<gid_t> group = find_group(config.group);
     const Fd signals = catch_signals();
     allow_all_descriptors();
-    Fd listener = abi::listen_on(options.socket);
+    Fd listener = open_listener(options);
     const SocketFile socket_file(options.socket, group);
     Fd capture = open_capture(options.pcap);
 
@@ -150,13 +159,13 @@ void serve(Options options) {
     std::optional<Duration> linger;
     if (options.linger) linger = std::chrono::seconds(*options.linger);
     control::Server server(services, config, attach_all(config, pool.get(), count),
-                           {std::move(listener), group, linger, std::move(capture)});
+                           {std::move(listener), group, linger, std::move(capture), options.pcap});
     const Telemetry telemetry(server);
     const control::EventLoop::Watch stop(
         services.loop, signals.get(), [&] { services.loop.stop(); }, EPOLLIN | EPOLLET);
 
     if (const Fd ready(options.ready_fd); ready) check(::write(ready.get(), "", 1), "say ready");
-    const std::jthread control_plane([&] {
+    std::jthread control_plane([&] {
         ::sched_setaffinity(0, sizeof all_cpus, &all_cpus);
         ::pthread_setname_np(::pthread_self(), "uroce-control");
         server.run();
@@ -165,6 +174,8 @@ void serve(Options options) {
     rte_eal_mp_remote_launch(run_worker, &workers, CALL_MAIN);
     rte_eal_mp_wait_lcore();
     std::ignore = workers_finished.load();
+    control_plane.join();
+    return server.flush_capture() ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 }  // namespace
@@ -173,10 +184,9 @@ void serve(Options options) {
 int main(int argc, char** argv) {
     using namespace uroce;
     try {
-        app::serve(app::parse_options(argc, argv));
-        return EXIT_SUCCESS;
+        return app::serve(app::parse_options(argc, argv));
     } catch (const std::exception& error) {
-        std::fprintf(stderr, "dpdk-uroce: %s\n", error.what());
+        complain("dpdk-uroce", error.what());
         const auto* ours = dynamic_cast<const Error*>(&error);
         return ours && ours->code() == EADDRINUSE ? abi::kSocketTaken : EXIT_FAILURE;
     }

@@ -1,8 +1,9 @@
 #include "options.hpp"
 
-#include <CLI/CLI.hpp>
 #include <algorithm>
 
+#include "../command_line.hpp"
+#include "../output.hpp"
 #include "abi/exit_status.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
@@ -23,9 +24,10 @@ Options parse_options(int argc, char** argv) {
 
 Exit status:
   0  Stopped by SIGINT, SIGTERM, SIGHUP or --linger
-  1  Failure, such as a wrong configuration or a port that does not open
+  1  Failure, such as a wrong configuration, a port that does not open or an unwritten capture
   2  A wrong command line
   3  Another daemon has the socket)");
+    escape_usage_errors(app);
     app.set_version_flag("--version", "dpdk-uroce " UROCE_VERSION);
     app.add_option("--config", file, "The devices, as TOML")->type_name("FILE");
     app.add_option("--socket", options.socket, "Where to serve (default: this user's default)")
@@ -36,11 +38,10 @@ Exit status:
     app.add_option("--fault", faults, "Add a fault rule")
         ->type_name("RULE")
         ->allow_extra_args(false);
-    app.add_option("--seed", seed, "The seed of the fault rules")->type_name("N");
-    app.add_option("--linger", options.linger, "Exit this long after the last client")
-        ->type_name("SECONDS");
-    app.add_option("--ready-fd", options.ready_fd, "Write a byte there once serving")
-        ->type_name("FD");
+    add_value(&app, "--seed", "N", seed, "The seed of the fault rules");
+    add_value(&app, "--linger", "SECONDS", options.linger, "Exit this long after the last client");
+    add_value(&app, "--ready-fd", "FD", options.ready_fd, "Write a byte there once serving");
+    add_value(&app, "--listen-fd", "FD", options.listen_fd, "Take over this socket, already bound");
 
     char** const end = argv + argc;
     char** dashes = std::find(argv, end, std::string_view("--"));
@@ -52,7 +53,9 @@ Exit status:
     try {
         if (dashes != end) app.parse(static_cast<int>(end - dashes), dashes);
     } catch (const CLI::ParseError& error) {
-        std::exit(app.exit(error) ? abi::kUsageError : EXIT_SUCCESS);
+        if (app.exit(error)) std::exit(abi::kUsageError);
+        flush_output();
+        std::exit(EXIT_SUCCESS);
     }
 
     config::Config& config = options.config;

@@ -16,6 +16,7 @@ struct Options {
     std::string pcap;
     std::optional<unsigned> linger;
     int ready_fd = -1;
+    int listen_fd = -1;
 };
 
 // Exits after --help, --version or a usage error, and throws for a bad configuration.

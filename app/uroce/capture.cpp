@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "../output.hpp"
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "base/text.hpp"
@@ -33,18 +34,21 @@ void capture(const Target& target, const std::string& file, std::optional<double
     const bool to_file = !file.empty() && file != "-";
     if (!to_file && ::isatty(STDOUT_FILENO))
         fail(EINVAL, "name a file, or pipe the capture: uroce capture | wireshark -k -i -");
+    // Or the connection would take the place of a closed standard output.
+    if (!to_file) check(::fcntl(STDOUT_FILENO, F_GETFD), "write the capture");
     abi::Capture request{};
     if (!target.device.empty()) set_text(request.device, config::parse_device_name(target.device));
     std::vector<Fd> stream;
     Fd daemon = target.connect();
     abi::call(daemon.get(), request, {}, &stream);
-    const Fd output(check(
+    Fd output(check(
         to_file ? ::open(file.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666) : ::dup(STDOUT_FILENO),
-        "write " + file));
+        "write the capture to " + file));
 
     std::signal(SIGPIPE, SIG_IGN);
+    std::signal(SIGXFSZ, SIG_IGN);
     const CaughtSignals signals{SIGINT, SIGTERM, SIGHUP};
-    fmt::print(stderr, "uroce: capturing\n");
+    complain("uroce", "capturing");
     const Time end = seconds ? Clock::now() + ceil<Duration>(duration<double>(*seconds)) : kNever;
     std::vector<char> buffer(1 << 20);
     for (bool more = true; more;) {
@@ -61,6 +65,7 @@ void capture(const Target& target, const std::string& file, std::optional<double
         }
         if (ready[0].revents || !daemon) more = copy_some(stream[0], output.get(), buffer);
     }
+    close_output(std::move(output), "write the capture");
 }
 
 }  // namespace uroce::cli

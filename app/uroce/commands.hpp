@@ -10,6 +10,9 @@
 
 namespace uroce::cli {
 
+// As for env, clear of the statuses that programs use.
+inline constexpr int kRunFailed = 125;
+
 // An empty option was not given.
 struct Target {
     std::string socket;
@@ -54,7 +57,7 @@ struct TopOptions {
 void check_device(const Fd& daemon, const std::string& name);
 
 // Becomes the program, or else returns the exit status.
-int run(const Target& target, const RunOptions& options, const std::vector<std::string>& command);
+int run(const Target& target, RunOptions options, const std::vector<std::string>& command);
 void print_status(const Target& target, bool as_json);
 void top(const Target& target, const TopOptions& options);
 void change_address(const Target& target, const AddressOptions& options, bool add);

@@ -49,8 +49,10 @@ void check_daemon(const Target& target, const DaemonOptions& options, Findings& 
     command.insert(command.end(), {"--", "true"});
 
     const Outcome outcome = outcome_of(command);
-    if (!outcome.succeeded) return findings.fail("daemon", outcome.output);
-    findings.good("daemon", is_named ? "answers at " + socket : "starts");
+    if (outcome.succeeded)
+        return findings.good("daemon", is_named ? "answers at " + socket : "starts");
+    std::istringstream lines(outcome.output.empty() ? "does not start" : outcome.output);
+    for (std::string line; std::getline(lines, line);) findings.fail("daemon", line);
 }
 
 void check_stock_library(Findings& findings) {

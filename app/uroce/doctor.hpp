@@ -6,6 +6,8 @@
 #include <cstdio>
 #include <string_view>
 
+#include "../output.hpp"
+#include "base/text.hpp"
 #include "config/config.hpp"
 
 namespace uroce::cli {
@@ -26,9 +28,9 @@ public:
 private:
     static void print(std::string_view verdict, std::string_view topic, std::string_view what,
                       std::string_view fix = {}) {
-        fmt::print("{:6}{:15}{}\n", verdict, topic, what);
-        if (!fix.empty()) fmt::print("{:21}fix: {}\n", "", fix);
-        std::fflush(stdout);
+        fmt::print("{:6}{:15}{}\n", verdict, topic, printable(what));
+        if (!fix.empty()) fmt::print("{:21}fix: {}\n", "", printable(fix));
+        flush_output();
     }
 
     bool failed_ = false;

@@ -48,10 +48,9 @@ std::string behind_shims(const fs::path& folder, const fs::path& stock_library) 
     std::error_code ignored;
     if (fs::equivalent(stock_library, folder / kStockAlias, ignored)) return {};
     if (stock_library.string().find_first_of(" :") == std::string::npos) return stock_library;
-    fmt::print(stderr,
-               "uroce: the system's libibverbs stands in for {}, because LD_PRELOAD cannot hold a "
-               "path with ' ' or ':'\n",
-               quote(stock_library.string()));
+    complain("uroce", fmt::format("the system's libibverbs stands in for {}, because LD_PRELOAD "
+                                  "cannot hold a path with ' ' or ':'",
+                                  quote(stock_library.string())));
     return {};
 }
 

@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <cstdio>
+#include <sstream>
 #include <vector>
 
 #include "abi/exit_status.hpp"
@@ -18,6 +20,7 @@
 #include "config/text.hpp"
 #include "environment.hpp"
 #include "exec.hpp"
+#include "inheritance.hpp"
 #include "installation.hpp"
 
 namespace uroce::cli {
@@ -32,14 +35,17 @@ constexpr off_t kLogSize = 1 << 16;
 constexpr int kReadyFd = 3;
 constexpr int kConfigFd = 4;
 constexpr int kPcapFd = 5;
-constexpr int kFirstUnusedFd = 6;
+constexpr int kListenerFd = 6;
+constexpr int kFirstUnusedFd = 7;
 
 std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
 
 struct Plan {
-    std::vector<std::string> command;
+    std::vector<std::string> eal;
+    std::vector<std::string> arguments;
     Fd config;
     Fd pcap;
+    Fd listener;
     Fd log;
     bool is_shared = false;
 };
@@ -59,7 +65,10 @@ Fd memory_file(const char* name, std::string_view content = {}) {
 // Nobody reads it once the daemon runs, so writing must neither block nor use up memory.
 Fd new_log() {
     Fd log = memory_file("uroce-log");
-    check(::ftruncate(log.get(), kLogSize), "size the daemon's log");
+    rlimit limit{};
+    ::getrlimit(RLIMIT_FSIZE, &limit);
+    const auto size = static_cast<off_t>(std::min<rlim_t>(kLogSize, limit.rlim_cur));
+    check(::ftruncate(log.get(), size), "size the daemon's log");
     check(::fcntl(log.get(), F_ADD_SEALS, F_SEAL_GROW), "bound the daemon's log");
     return log;
 }
@@ -80,18 +89,19 @@ std::vector<std::string> eal_arguments(const config::Config& config) {
     else
         arguments.emplace_back("--in-memory");
     arguments.insert(arguments.end(), {"-m", std::to_string(kDaemonMebibytes), "--no-telemetry",
-                                       "--log-level=warning", "--lcores",
-                                       fmt::format("0@({})", join(usable_cpus(), ","))});
+                                       "--log-level=warning"});
     return arguments;
 }
 
-Plan make_plan(const std::string& socket, const DaemonOptions& options, int linger) {
+Plan make_plan(const std::string& socket, const DaemonOptions& options, int linger, Fd listener) {
     // The file may be a pipe, so it is read once and the daemon gets a copy.
     const std::string text = options.config.empty() ? "" : config::read_file(options.config);
-    std::vector<std::string> command = eal_arguments(config::parse(text, options.config));
-    command.insert(command.begin(), daemon_program());
-    command.insert(command.end(), {"--", "--socket", socket, "--linger", std::to_string(linger),
-                                   "--ready-fd", std::to_string(kReadyFd)});
+    std::vector<std::string> eal = eal_arguments(config::parse(text, options.config));
+    eal.insert(eal.begin(), daemon_program());
+    std::vector<std::string> command{"--socket",   socket,
+                                     "--linger",   std::to_string(linger),
+                                     "--ready-fd", std::to_string(kReadyFd)};
+    if (listener) command.push_back(fmt::format("--listen-fd={}", kListenerFd));
     if (!options.config.empty()) command.push_back("--config=" + path_of(kConfigFd));
     if (!options.interface.empty())
         command.push_back("--interface=" + config::parse_interface_name(options.interface));
@@ -101,9 +111,14 @@ Plan make_plan(const std::string& socket, const DaemonOptions& options, int ling
     // Opened here, where a path such as /dev/stdout means what the user meant.
     const std::string pcap = options.pcap.empty() ? "/dev/null" : options.pcap;
     if (!options.pcap.empty()) command.push_back("--pcap=" + path_of(kPcapFd));
-    return {command, memory_file("uroce-config", text),
-            out_of_the_way(::open(pcap.c_str(), O_WRONLY | O_CREAT, 0666), "write " + pcap),
-            new_log(), !options.want_own_daemon()};
+    return {eal,
+            command,
+            memory_file("uroce-config", text),
+            out_of_the_way(::open(pcap.c_str(), O_WRONLY | O_CREAT, 0666),
+                           "write the capture to " + pcap),
+            out_of_the_way(listener ? listener.release() : ::open("/dev/null", O_RDONLY)),
+            new_log(),
+            !options.want_own_daemon()};
 }
 
 // EAL makes a runtime folder even when it has nothing to put there, and never removes it.
@@ -145,7 +160,8 @@ int exit_status_of(pid_t child) {
 int become_daemon(const Plan& plan, const Fd& ready) {
     const Fd nothing = out_of_the_way(::open("/dev/null", O_RDONLY));
     int place = STDIN_FILENO;
-    for (const Fd* fd : {&nothing, &plan.log, &plan.log, &ready, &plan.config, &plan.pcap})
+    for (const Fd* fd :
+         {&nothing, &plan.log, &plan.log, &ready, &plan.config, &plan.pcap, &plan.listener})
         check(::dup2(fd->get(), place++), "pass a descriptor to the daemon");
     ::closefrom(kFirstUnusedFd);
 
@@ -153,8 +169,14 @@ int become_daemon(const Plan& plan, const Fd& ready) {
     ::sigemptyset(&none);
     ::sigprocmask(SIG_SETMASK, &none, nullptr);
     for (int signal = 1; signal < NSIG; ++signal) std::signal(signal, SIG_DFL);
-    exec(plan.command);
-    ::dprintf(STDERR_FILENO, "run %s: %m\n", plan.command[0].c_str());
+    if (plan.is_shared) shed_inheritance();
+
+    std::vector<std::string> command = plan.eal;
+    command.insert(command.end(),
+                   {"--lcores", fmt::format("0@({})", join(usable_cpus(), ",")), "--"});
+    command.insert(command.end(), plan.arguments.begin(), plan.arguments.end());
+    exec(command);
+    ::dprintf(STDERR_FILENO, "run %s: %m\n", command[0].c_str());
     return EXIT_FAILURE;
 }
 
@@ -188,8 +210,9 @@ std::vector<std::string> usable_cpus() {
     return numbers;
 }
 
-void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger) {
-    const Plan plan = make_plan(socket, options, linger);
+void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger,
+                   Fd listener) {
+    const Plan plan = make_plan(socket, options, linger, std::move(listener));
     // An ignored SIGCHLD would discard the status. The program gets it back as it was.
     const auto inherited = std::signal(SIGCHLD, SIG_DFL);
     const int status = exit_status_of(in_child(plan.log, [&] { return supervise_start(plan); }));
@@ -197,10 +220,14 @@ void launch_daemon(const std::string& socket, const DaemonOptions& options, int 
     if (status == EXIT_SUCCESS || status == abi::kSocketTaken) return;
 
     std::string log = read_log(plan.log);
-    if (const size_t at = log.find(path_of(kConfigFd)); at != log.npos)
-        log.replace(at, path_of(kConfigFd).size(), options.config);
+    for (const auto& [fd, name] : {std::pair(kConfigFd, options.config), {kPcapFd, options.pcap}})
+        if (const size_t at = log.find(path_of(fd)); at != log.npos)
+            log.replace(at, path_of(fd).size(), printable(name));
     if (status > kSignalled) log += fmt::format("\n{}", ::strsignal(status - kSignalled));
-    fail(EIO, "the daemon did not start:{}{}", log.find('\n') == log.npos ? ' ' : '\n', log);
+    std::istringstream lines(log);
+    std::string line;
+    while (std::getline(lines, line) && !lines.eof()) complain("uroce", line);
+    fail(EIO, "the daemon did not start: {}", line);
 }
 
 }  // namespace uroce::cli

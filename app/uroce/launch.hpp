@@ -14,7 +14,9 @@ inline constexpr unsigned kDaemonMebibytes = 256;
 std::vector<std::string> usable_cpus();
 
 // Returns once the daemon serves, or has found that another has the socket. It exits `linger`
-// seconds after its last client. If it fails to start, the error holds what it printed.
-void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger);
+// seconds after its last client. If it fails to start, what it printed is shown.
+// `listener` is the socket, if a predecessor has handed that over.
+void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger,
+                   Fd listener = {});
 
 }  // namespace uroce::cli

@@ -1,9 +1,10 @@
 #include <fmt/core.h>
 
-#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <string_view>
 
+#include "../command_line.hpp"
+#include "../output.hpp"
 #include "abi/exit_status.hpp"
 #include "base/error.hpp"
 #include "commands.hpp"
@@ -12,8 +13,6 @@
 
 namespace uroce::cli {
 namespace {
-
-constexpr int kRunFailed = 125;  // as for env, clear of the statuses that programs use
 
 constexpr const char* kExitStatuses = R"(
 Exit status:
@@ -26,7 +25,7 @@ Exit status:
   any  The program's own, or its fatal signal
   2    A wrong command line
   3    The program succeeded, but --strict found a problem
-  125  No daemon could be started or reached
+  125  No daemon could be started or reached, or the capture could not be written
   126  The program could not be executed
   127  The program was not found)";
 
@@ -47,6 +46,7 @@ class CommandLine {
 public:
     CommandLine() {
         app_.require_subcommand(0, 1)->ignore_case();
+        escape_usage_errors(app_);
         app_.set_version_flag("--version", "uroce " UROCE_VERSION);
         define_run();
         define_status();
@@ -66,31 +66,26 @@ public:
         char** const dashes = std::find(argv, end, std::string_view("--"));
         tail_.assign(dashes, end);
         try {
-            app_.parse(static_cast<int>(dashes - argv), argv);
-            if (app_.get_subcommands().empty()) throw CLI::RequiredError::Subcommand(1);
-            check(std::fflush(stdout), "write the output");
+            parse_and_act(static_cast<int>(dashes - argv), argv);
+            flush_output();
             return status_;
-        } catch (const CLI::ParseError& error) {
-            return app_.exit(error) ? abi::kUsageError : EXIT_SUCCESS;
         } catch (const std::exception& error) {
-            std::fprintf(stderr, "uroce: %s\n", error.what());
+            complain("uroce", error.what());
             return app_.got_subcommand("run") ? kRunFailed : EXIT_FAILURE;
         }
     }
 
 private:
+    void parse_and_act(int argc, char** argv) try {
+        app_.parse(argc, argv);
+        if (app_.get_subcommands().empty()) throw CLI::RequiredError::Subcommand(1);
+    } catch (const CLI::ParseError& error) {
+        if (app_.exit(error)) status_ = abi::kUsageError;
+    }
+
     static void set_example(CLI::App* command, const char* example,
                             const std::string& more = kExitStatuses) {
         command->footer(fmt::format("Example:\n  uroce {}\n{}", example, more));
-    }
-
-    template <class Value>
-    static CLI::Option* add_value(CLI::App* command, const char* name, const char* kind,
-                                  Value& value, const char* help) {
-        const auto given = [](const std::string& text) {
-            return text.empty() ? "it is empty" : "";
-        };
-        return command->add_option(name, value, help)->type_name(kind)->check(given);
     }
 
     static CLI::Validator positive() { return CLI::Range(int64_t{1}, INT64_MAX).description(""); }
@@ -266,6 +261,7 @@ private:
         command->callback([this] {
             status_ = run(target_, {.daemon = run_.daemon, .explain = true},
                           {peer_program(), nlohmann::json(peer_).dump()});
+            if (status_ == kRunFailed) status_ = EXIT_FAILURE;
         });
     }
 

@@ -6,6 +6,7 @@
 #include <bit>
 #include <numeric>
 
+#include "../output.hpp"
 #include "abi/limits.hpp"
 #include "base/time.hpp"
 #include "base/verbs.hpp"
@@ -90,7 +91,7 @@ public:
                    verbs::bytes_of(path.mtu));
         fmt::print("buffer  {:#x}\nlength  {}\nrkey    {:#x}\n", kBufferAddress, buffer_.size(),
                    mr_->rkey);
-        std::fflush(stdout);
+        flush_output();
 
         verbs::Endpoint other{.qpn = options_.qpn, .psn = options_.psn};
         std::ranges::copy(remote.bytes, other.gid.raw);
@@ -98,7 +99,7 @@ public:
         verbs::must(ibv_modify_qp_rate_limit(qp_.get(), &limit), "limit the rate");
         for (uint32_t i = 0; i < kReceiveDepth; ++i) post_receive();
         fmt::print("ready\n");
-        std::fflush(stdout);
+        flush_output();
     }
 
     // Until the count, the time limit, a signal or a failed completion.
@@ -125,6 +126,7 @@ public:
         fmt::print("total {:.3f} s: {}\n", seconds, rates({Json(), own_status()}, seconds));
         fmt::print("messages completed: {}, with {} bytes\n", completed_, completed_bytes_);
         if (!options_.save.empty()) save();
+        flush_output();
         if (failure_) fail(EIO, "a work request failed: {}", ibv_wc_status_str(*failure_));
     }
 
@@ -201,17 +203,17 @@ private:
         if (status != reported_ && (status.at("sent_pkts") != 0 || status.at("rcvd_pkts") != 0))
             fmt::print("{:.0f} s: {}\n", Seconds(now - start_).count(),
                        rates({reported_, status}, Seconds(now - reported_at_).count()));
-        std::fflush(stdout);
+        flush_output();
         reported_ = std::move(status);
         reported_at_ = now;
     }
 
     void save() const {
         const std::string action = "write " + options_.save;
-        const Fd file(
-            check(::open(options_.save.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666), action));
+        Fd file(check(::open(options_.save.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0666), action));
         for (size_t done = 0; done < buffer_.size();)
             done += check(::write(file.get(), &buffer_[done], buffer_.size() - done), action);
+        close_output(std::move(file), action);
     }
 
     const PeerOptions& options_;
@@ -244,6 +246,7 @@ void act_as_peer(const PeerOptions& options) {
         !(options.remote_buffer && options.rkey))
         fail(EINVAL, "--send {} needs --remote-buffer and --rkey", options.operation);
     const CaughtSignals signals{SIGINT, SIGTERM, SIGHUP};
+    std::signal(SIGXFSZ, SIG_IGN);
     Peer peer(options);
     peer.connect();
     peer.transfer(signals);
@@ -258,6 +261,6 @@ int main(int argc, char** argv) try {
     uroce::cli::act_as_peer(nlohmann::json::parse(argv[1]));
     return EXIT_SUCCESS;
 } catch (const std::exception& error) {
-    std::fprintf(stderr, "uroce: %s\n", error.what());
+    uroce::complain("uroce", error.what());
     return EXIT_FAILURE;
 }

@@ -1,5 +1,5 @@
 #include <fcntl.h>
-#include <sys/random.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/select.h>
 
@@ -9,11 +9,13 @@
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "base/random.hpp"
 #include "base/text.hpp"
 #include "base/time.hpp"
 #include "commands.hpp"
 #include "environment.hpp"
 #include "exec.hpp"
+#include "inheritance.hpp"
 #include "installation.hpp"
 #include "launch.hpp"
 #include "program.hpp"
@@ -31,51 +33,78 @@ constexpr int kNotFound = 127;
 struct Daemon {
     std::string socket;
     Fd connection;
+    abi::Hold::Reply terms;
 };
 
-uint64_t random_number() {
-    uint64_t number = 0;
-    check(::getrandom(&number, sizeof number, 0), "choose a random number");
-    return number;
+Daemon hold(const std::string& socket, Fd connection, abi::Hold request) {
+    const abi::Hold::Reply terms = abi::call(connection.get(), request);
+    return {socket, std::move(connection), terms};
 }
 
-Daemon hold(const std::string& socket, Fd connection) {
-    abi::call(connection.get(), abi::Hold{});
-    return {socket, std::move(connection)};
+// The default daemon may be stuck with the priority or limits of the command that started it. It
+// gives way unless it is in use, when reaching its programs matters more.
+Fd connect_or_replace(const std::string& socket) {
+    Fd connection = abi::connect_to(socket);
+    if (!could_start_freer_daemon(abi::peer_of(connection.get()).pid)) return connection;
+    std::vector<Fd> listener;
+    try {
+        abi::call(connection.get(), abi::Retire{}, {}, &listener);
+    } catch (const Error& error) {
+        if (error.code() == EBUSY) return connection;
+        throw;
+    }
+    launch_daemon(socket, {}, kDefaultLinger, std::move(listener.at(0)));
+    return abi::connect_to(socket);
 }
 
 // Another command may be starting the same daemon, or the last one may be on its way out.
-Daemon hold_on_demand(const std::string& socket, const DaemonOptions& options, int linger) {
+Daemon hold_on_demand(const std::string& socket, const DaemonOptions& options, abi::Hold request) {
+    const bool is_own = options.want_own_daemon();
     const Time deadline = Clock::now() + 30s;
     for (Duration pause = 0ms;; pause = 20ms) {
         try {
-            return hold(socket, abi::connect_to(socket));
+            // A daemon that this command has just started is as free as it can make one.
+            const bool may_replace = !is_own && pause == 0ms;
+            return hold(socket, may_replace ? connect_or_replace(socket) : abi::connect_to(socket),
+                        request);
         } catch (const Error& error) {
             const int code = error.code();
             if (code != ECONNREFUSED && code != ECONNRESET && code != EPIPE) throw;
             if (pause != 0ms && Clock::now() > deadline) throw;
         }
         std::this_thread::sleep_for(pause);
-        launch_daemon(socket, options, linger);
+        launch_daemon(socket, options, is_own ? 0 : kDefaultLinger);
     }
 }
 
-Daemon hold_daemon(const Target& target, const DaemonOptions& options) {
+// Clears the options that do not apply.
+Daemon hold_daemon(const Target& target, DaemonOptions& options, abi::Hold request) {
     const std::string socket = target.socket_path();
     if (socket == abi::default_socket_path())
         return options.want_own_daemon()
                    ? hold_on_demand(fmt::format("@uroce/private/{:016x}", random_number()), options,
-                                    0)
-                   : hold_on_demand(socket, {}, kDefaultLinger);
+                                    request)
+                   : hold_on_demand(socket, {}, request);
     if (options.want_own_daemon())
-        fmt::print(stderr,
-                   "uroce: --config, --interface, --pcap and --fault do not apply to the daemon at "
-                   "{}; use `uroce capture` and `uroce fault`, or for a new daemon leave out "
-                   "--socket and unset {}\n",
-                   socket, abi::kSocketVariable);
+        complain(
+            "uroce",
+            fmt::format("--config, --interface, --pcap and --fault do not apply to the daemon at "
+                        "{}; use `uroce capture` and `uroce fault`, or for a new daemon leave out "
+                        "--socket and unset {}",
+                        socket, abi::kSocketVariable));
+    options = {};
     // The program may change its folder.
     return hold(socket[0] == '@' ? socket : std::filesystem::absolute(socket).string(),
-                target.connect());
+                target.connect(), request);
+}
+
+// By this the daemon knows the descendants that close their descriptors: see
+// control/descendants.hpp.
+void mark_descendants(uint64_t mark) {
+    rlimit limit{};
+    ::getrlimit(RLIMIT_LOCKS, &limit);
+    limit.rlim_cur = mark;
+    if (mark) ::setrlimit(RLIMIT_LOCKS, &limit);
 }
 
 // The program keeps the daemon alive through a descriptor that is clear of those it will use.
@@ -88,15 +117,16 @@ void bequeath(const Fd& connection) {
 
 void warn_if_blind(const std::filesystem::path& program) {
     if (const auto obstacle = find_obstacle(program))
-        fmt::print(stderr, "uroce: warning: {}; {}\n", obstacle->what, obstacle->fix);
+        complain("uroce", fmt::format("warning: {}; {}", obstacle->what, obstacle->fix));
 }
 
 }  // namespace
 
-int run(const Target& target, const RunOptions& options, const std::vector<std::string>& command) {
+int run(const Target& target, RunOptions options, const std::vector<std::string>& command) {
     const std::filesystem::path libraries = library_folder();
     remove_shims();
-    const Daemon daemon = hold_daemon(target, options.daemon);
+    const bool asks_again = options.explain || options.strict || !target.device_name().empty();
+    const Daemon daemon = hold_daemon(target, options.daemon, {.forbids_retiring = asks_again});
     const std::string device = Target{daemon.socket, target.device}.device_name();
     if (!device.empty()) check_device(daemon.connection, device);
 
@@ -105,14 +135,21 @@ int run(const Target& target, const RunOptions& options, const std::vector<std::
     add_shims(libraries, program ? find_stock_library(*program) : "");
     set_variable(abi::kSocketVariable, daemon.socket);
     set_variable(abi::kDeviceVariable, device);
+    set_variable("UROCE_STRICT", options.strict ? "1" : "");
+    if (const std::string_view guest = text_of(daemon.terms.guest_socket); !guest.empty())
+        set_variable(abi::kGuestVariable, fmt::format("{}={}", daemon.socket, guest));
     bequeath(daemon.connection);
+    mark_descendants(daemon.terms.mark);
+    const pid_t daemon_pid = abi::peer_of(daemon.connection.get()).pid;
     const auto become_program = [&] {
+        // Under Yama, this lets the daemon copy by PID. It outlasts the exec.
+        if (daemon_pid) ::prctl(PR_SET_PTRACER, daemon_pid);
         exec(command);
         const int code = errno;
-        fmt::print(stderr, "uroce: run {}: {}\n", quote(command[0]), std::strerror(code));
+        complain("uroce", fmt::format("run {}: {}", quote(command[0]), std::strerror(code)));
         return code == ENOENT ? kNotFound : kCannotExecute;
     };
-    if (!options.explain && !options.strict) return become_program();
+    if (!options.explain && !options.strict && options.daemon.pcap.empty()) return become_program();
 
     const uint64_t id = random_number();
     set_variable(abi::kRunVariable, std::to_string(id));

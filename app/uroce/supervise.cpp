@@ -7,6 +7,7 @@
 
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
+#include "base/text.hpp"
 #include "signals.hpp"
 
 namespace uroce::cli {
@@ -87,8 +88,11 @@ int supervise(const Fd& daemon, uint64_t run, const RunOptions& options,
     const int status = await_program(program, signals, listener);
 
     uint64_t misuses = 0;
+    // A daemon that has ended may have taken frames with it.
+    int capture_error = options.daemon.pcap.empty() ? 0 : ECONNRESET;
     try {
         misuses = abi::call(daemon.get(), abi::EndFollow{}).misuses;
+        if (capture_error) capture_error = abi::call(daemon.get(), abi::FlushCapture{}).error;
     } catch (const Error&) {
         ::dprintf(STDERR_FILENO, "uroce: the daemon ended before the program\n");
     }
@@ -96,6 +100,9 @@ int supervise(const Fd& daemon, uint64_t run, const RunOptions& options,
     }
     misuses = std::max<uint64_t>(misuses, listener.misuses().size());
     if (options.strict && misuses > 0) report(listener.misuses(), misuses);
+    if (capture_error)
+        complain("uroce", fmt::format("write the capture to {}: {}", options.daemon.pcap,
+                                      std::strerror(capture_error)));
 
     if (WIFSIGNALED(status)) {
         const rlimit no_core{};
@@ -105,8 +112,9 @@ int supervise(const Fd& daemon, uint64_t run, const RunOptions& options,
         std::raise(WTERMSIG(status));
         return 128 + WTERMSIG(status);
     }
-    return WEXITSTATUS(status) == 0 && options.strict && misuses > 0 ? kMisuseFound
-                                                                     : WEXITSTATUS(status);
+    if (WEXITSTATUS(status) != 0) return WEXITSTATUS(status);
+    if (capture_error) return kRunFailed;
+    return options.strict && misuses > 0 ? kMisuseFound : EXIT_SUCCESS;
 }
 
 }  // namespace uroce::cli

@@ -1,4 +1,4 @@
-// For --explain and --strict, `uroce run` stays as the program's parent and listens to the daemon.
+// For --explain, --strict and --pcap, `uroce run` stays as the program's parent, to report on it.
 #pragma once
 
 #include <functional>

@@ -6,6 +6,7 @@
 #include <map>
 #include <thread>
 
+#include "../output.hpp"
 #include "base/error.hpp"
 #include "base/time.hpp"
 #include "status.hpp"
@@ -93,7 +94,7 @@ void show(const Interval& interval) {
     } else {
         fmt::print("{}\n", interval.text(kQpsWithoutTerminal));
     }
-    check(std::fflush(stdout), "write the output");
+    flush_output();
 }
 
 }  // namespace

@@ -19,6 +19,8 @@ namespace uroce::abi {
 enum class Op : uint32_t {
     list_devices,
     hold,
+    retire,
+    flush_capture,
     status,
     change_address,
     set_link,
@@ -81,7 +83,27 @@ struct ListDevices {
 // Keeps an on-demand daemon alive until this process has ended and this connection has closed.
 struct Hold {
     static constexpr Op kOp = Op::hold;
+    uint8_t forbids_retiring;
+    struct Reply {
+        // Unless 0, the daemon also stays while a process has this as its soft RLIMIT_LOCKS.
+        uint64_t mark;
+        char guest_socket[IBV_SYSFS_PATH_MAX];  // for kGuestVariable; empty if there is none
+    };
+};
+
+// Ends an on-demand daemon that nothing depends on yet, and returns its listening socket for a
+// successor. Fails with EBUSY otherwise.
+struct Retire {
+    static constexpr Op kOp = Op::retire;
     using Reply = Empty;
+};
+
+// Writes out what the daemon's --pcap has recorded, and tells whether all of it could be written.
+struct FlushCapture {
+    static constexpr Op kOp = Op::flush_capture;
+    struct Reply {
+        int32_t error;
+    };
 };
 
 // Returns a descriptor that reads as JSON.

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 #include "base/time.hpp"
 
 namespace uroce::abi {
@@ -20,7 +21,7 @@ public:
     explicit Address(const std::string& path)
         : size_(offsetof(sockaddr_un, sun_path) + path.size()) {
         if (path.empty() || path.size() >= sizeof address_.sun_path)
-            fail(ENAMETOOLONG, "socket path '{}' must have 1 to {} bytes", path,
+            fail(ENAMETOOLONG, "socket path {} must have 1 to {} bytes", quote(path),
                  sizeof address_.sun_path - 1);
         path.copy(address_.sun_path, path.size());
         if (path[0] == '@') address_.sun_path[0] = 0;
@@ -46,6 +47,13 @@ bool is_stale(const std::string& path) {
     if (path[0] == '@' || ::lstat(path.c_str(), &status) != 0) return false;
     if (!S_ISSOCK(status.st_mode)) fail(EEXIST, "{} exists and is not a socket", path);
     return Address(path).connect(new_socket(SOCK_NONBLOCK)) != 0 && errno == ECONNREFUSED;
+}
+
+std::string socket_for_this_user(const std::string& path) {
+    const char* guest = std::getenv(kGuestVariable);
+    const bool is_guest =
+        guest && ::geteuid() != 0 && std::string_view(guest).starts_with(path + '=');
+    return is_guest ? guest + path.size() + 1 : path;
 }
 
 struct alignas(cmsghdr) Ancillary {
@@ -159,12 +167,12 @@ Fd listen_on(const std::string& path) {
 }
 
 Fd connect_to(const std::string& path) {
-    const std::string action = "connect to the daemon at " + path;
+    const std::string action = "connect to the daemon at " + printable(path);
     Fd socket = new_socket();
-    check(Address(path).connect(socket), action);
+    check(Address(socket_for_this_user(path)).connect(socket), action);
     const uid_t owner = peer_of(socket.get()).uid;
     if (owner != ::geteuid() && owner != 0)
-        fail(EPERM, "the daemon at {} belongs to user {}", path, owner);
+        fail(EPERM, "the daemon at {} belongs to user {}", printable(path), owner);
     return socket;
 }
 

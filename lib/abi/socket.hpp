@@ -25,6 +25,8 @@ inline constexpr size_t kMaxDescriptors = 20;
 inline constexpr const char* kSocketVariable = "UROCE_SOCKET";
 inline constexpr const char* kDeviceVariable = "UROCE_DEVICE";
 inline constexpr const char* kRunVariable = "UROCE_RUN";  // in decimal; see Follow
+// "SOCKET=OTHER": a process that is no longer root reaches the daemon of SOCKET at OTHER.
+inline constexpr const char* kGuestVariable = "UROCE_GUEST_SOCKET";
 
 // Starts every message. A request's body is the command; a reply's is the command's Reply, or
 // the reason as text if it failed. A command that has to wait gets EINPROGRESS and a socket, on

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdio>
 #include <string>
 #include <string_view>
 
@@ -34,13 +35,24 @@ void set_text(char (&field)[Size], std::string_view text) {
     text.copy(field, Size - 1);
 }
 
-// With nothing left that could drive a terminal.
-inline std::string printable(std::string text) {
-    std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
-    return text;
-}
-
 // In quotes, and escaped so that it cannot drive a terminal.
 inline std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
+
+// One line of UTF-8, with control characters and stray bytes escaped. What is already escaped or
+// quoted stays as it is.
+inline std::string printable(std::string_view text) {
+    const std::string quoted = quote(text);
+    std::string result;
+    for (size_t i = 1; i + 1 < quoted.size(); ++i) {
+        if (quoted[i] == '\\' && (quoted[i + 1] == '\\' || quoted[i + 1] == '"')) ++i;
+        result += quoted[i];
+    }
+    return result;
+}
+
+// Prints "PROGRAM: TEXT" on standard error. Unlike fmt::print, it does not throw if that is full.
+inline void complain(const char* program, std::string_view text) {
+    std::fprintf(stderr, "%s: %s\n", program, printable(text).c_str());
+}
 
 }  // namespace uroce

@@ -7,13 +7,14 @@
 #include "addressing/ip.hpp"
 #include "base/fd.hpp"
 #include "config/config.hpp"
+#include "config/nesting.hpp"
 #include "config/table.hpp"
 #include "config/text.hpp"
 
 namespace uroce::config {
 namespace {
 
-constexpr size_t kMaxFileSize = 4 << 20;
+constexpr size_t kMaxFileSize = 1 << 20;
 constexpr uint32_t kLowestMtu = 352;  // RoCE's smallest payload, 256 bytes, and its headers
 constexpr uint32_t kHighestMtu = 16128;
 
@@ -178,6 +179,7 @@ Config read_config(const toml::table& document) {
 }  // namespace
 
 Config parse(std::string_view text, const std::string& file_name) {
+    check_nesting(text, file_name);
     try {
         return read_config(toml::parse(text, std::string_view(file_name)));
     } catch (const toml::parse_error& error) {

@@ -57,7 +57,7 @@ std::string parse_port(std::string_view text) {
     const std::string_view name = without_arguments(text);
     if (auto address = pci_address(name)) return address->append(text.substr(name.size()));
     const auto allowed = [](unsigned char c) { return std::isgraph(c) != 0; };
-    if (name.empty() || !std::ranges::all_of(name, allowed) || text.find('\0') != text.npos)
+    if (name.empty() || !std::ranges::all_of(name, allowed) || printable(text) != text)
         fail(EINVAL, R"({} is not a DPDK port; write it like "net_memif0" or "0000:3b:00.0")",
              quote(text));
     return std::string(text);
@@ -135,7 +135,7 @@ uint64_t parse_quantity(std::string_view text, uint64_t step) {
     const std::string lower = lower_case(trim(text));
     double number = 0;
     const char* end = std::from_chars(lower.data(), lower.data() + lower.size(), number).ptr;
-    const std::string_view unit = trim(end);
+    const std::string_view unit = trim({end, lower.data() + lower.size()});
     const size_t power = unit.empty() ? 0 : std::string_view("kmgt").find(unit[0]) + 1;
     const std::set<std::string_view> bits{"", "b", "b/s", "bit", "bit/s", "bps"};
     const std::set<std::string_view> bytes{"", "b", "ib"};

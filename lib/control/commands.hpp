@@ -36,6 +36,8 @@ struct Unresolved {
 #define UROCE_COMMANDS(COMMAND)                              \
     COMMAND(ListDevices, anybody, "")                        \
     COMMAND(Hold, anybody, "")                               \
+    COMMAND(Retire, managers, "")                            \
+    COMMAND(FlushCapture, managers, "")                      \
     COMMAND(Status, anybody, "")                             \
     COMMAND(Follow, anybody, "")                             \
     COMMAND(EndFollow, anybody, "")                          \

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace uroce::control {
 namespace {
@@ -23,7 +24,7 @@ void guarded(const Function& function) {
     try {
         function();
     } catch (const std::exception& error) {
-        fmt::print(stderr, "dpdk-uroce: {}\n", error.what());
+        complain("dpdk-uroce", error.what());
     }
 }
 

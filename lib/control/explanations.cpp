@@ -48,7 +48,7 @@ void Explanations::Follower::send(abi::Blame blame, std::string_view text) {
 }
 
 void Explanations::add(const Owner& owner, abi::Blame blame, std::string text) {
-    text = printable(std::move(text));
+    text = printable(text);
     const Time now = Clock::now();
     const std::scoped_lock lock(lock_);
     for (Follower* follower : followers_) follower->offer(owner, blame, text, now);

@@ -34,9 +34,17 @@ abi::ListDevices::Reply handle(Call& call, const abi::ListDevices& request) {
     return reply;
 }
 
-abi::Empty handle(Call& call, const abi::Hold& /*request*/) {
-    call.session.holds = true;
+abi::Hold::Reply handle(Call& call, const abi::Hold& request) {
+    return call.session.server.hold(call.session, request);
+}
+
+abi::Empty handle(Call& call, const abi::Retire& /*request*/) {
+    call.returned.push_back(call.session.server.retire(call.session));
     return {};
+}
+
+abi::FlushCapture::Reply handle(Call& call, const abi::FlushCapture& /*request*/) {
+    return {call.session.server.flush_capture()};
 }
 
 abi::Empty handle(Call& call, const abi::Status& /*request*/) {

@@ -8,6 +8,7 @@ control = declare_dependency(
         'cm_pipes.cpp',
         'cm_service.cpp',
         'context.cpp',
+        'descendants.cpp',
         'device.cpp',
         'dispatch.cpp',
         'event_channel.cpp',

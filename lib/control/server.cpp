@@ -1,12 +1,15 @@
 #include "control/server.hpp"
 
-#include <climits>
+#include <sys/stat.h>
 
 #include <algorithm>
+#include <climits>
 
+#include "base/random.hpp"
 #include "base/text.hpp"
 #include "control/attributes.hpp"
 #include "control/context.hpp"
+#include "control/descendants.hpp"
 
 namespace uroce::control {
 namespace {
@@ -25,7 +28,7 @@ void send_refusal(int socket, int error, std::string_view reason) {
 
 Server::Server(Services& services, const config::Config& config,
                std::vector<Attachment> attachments, Options options)
-    : services(services), options_(std::move(options)) {
+    : services(services), options_(std::move(options)), mark_(mark_of(options_.listener)) {
     for (unsigned index = 0; index < attachments.size(); ++index)
         devices
             .emplace_back(services, index, config.devices[index], config.fabric,
@@ -33,26 +36,59 @@ Server::Server(Services& services, const config::Config& config,
             .on_change = [this] { update_sysfs(); };
     cm.emplace(*this);
     update_sysfs();
+    if (!sysfs_.failure().empty()) fail(EIO, "{}; set TMPDIR to another folder", sysfs_.failure());
     services.faults.seed(config.seed);
     for (const fault::Rule& rule : config.faults) add_fault(rule);
-    if (options_.capture) start_capture(std::move(options_.capture), std::nullopt);
+    if (options_.capture) {
+        const auto explain = [this](int error) {
+            return fmt::format("write the capture to {}: {}", options_.capture_name,
+                               std::strerror(error));
+        };
+        start_capture(std::move(options_.capture), std::nullopt, [this, explain](int error) {
+            capture_error_ = error;
+            if (is_serving_) complain("dpdk-uroce", explain(error));
+        });
+        services.capture.flush();
+        if (capture_error_) throw Error(capture_error_, explain(capture_error_));
+    }
 
-    listening_.emplace(services.loop, options_.listener.get(), [this] { accept(); });
+    listen(listening_, options_.listener, false);
+    if (::geteuid() == 0) open_guest_socket();
     if (options_.linger) idle_deadline_ = Clock::now() + *options_.linger + kFirstClientTime;
     services.loop.add_ticker([this](Time now) { return tick(now); });
 }
 
 void Server::run() {
+    is_serving_ = true;
     services.loop.run();
     // New clients start another daemon from here on.
-    listening_.reset();
+    stop_listening();
     options_.listener = Fd();
     sessions.clear();
     cm->close_all();
-    services.capture.flush();
+    services.capture.drain();
+}
+
+abi::Hold::Reply Server::hold(Session& session, const abi::Hold& request) {
+    session.holds = true;
+    abi::Hold::Reply reply{.mark = options_.linger ? mark_ : 0};
+    if (session.viewer.manages) set_text(reply.guest_socket, guest_path_);
+    is_depended_on_ |= request.forbids_retiring || reply.guest_socket[0];
+    return reply;
+}
+
+Fd Server::retire(const Session& asker) {
+    const bool is_busy = std::ranges::any_of(
+        sessions, [&](const auto& entry) { return entry.first != &asker && !entry.second->holds; });
+    if (!options_.linger || !listening_ || is_depended_on_ || is_busy)
+        fail(EBUSY, "the daemon is in use");
+    stop_listening();
+    services.loop.stop();
+    return std::move(options_.listener);
 }
 
 Device& Server::device(std::string_view name) {
+    is_depended_on_ = true;
     std::string names;
     for (Device& device : devices) {
         if (name.empty() || device.name() == name) return device;
@@ -84,15 +120,22 @@ void Server::update_post_faults() {
         for (Context* context : device.contexts) context->update_post_faults();
 }
 
-worker::Capture::Id Server::start_capture(Fd output, std::optional<unsigned> device) {
+worker::Capture::Id Server::start_capture(Fd output, std::optional<unsigned> device,
+                                          worker::Capture::OnFailure on_failure) {
     std::vector<std::string> names;
     names.reserve(devices.size());
     for (const Device& each : devices) names.push_back(each.name());
-    return services.capture.start(std::move(output), names, device);
+    return services.capture.start(std::move(output), names, device, std::move(on_failure));
+}
+
+int Server::flush_capture() {
+    services.capture.flush();
+    return capture_error_;
 }
 
 const std::string& Server::sysfs(bool with_fresh_counters) {
-    if (with_fresh_counters) update_sysfs();
+    is_depended_on_ = true;
+    if (with_fresh_counters || !sysfs_.failure().empty()) update_sysfs();
     return sysfs_.root();
 }
 
@@ -103,20 +146,53 @@ void Server::update_sysfs() {
         views.push_back({device.name(), device.index, device.guid, device.config.vendor_id,
                          device.config.part_id, port_attributes(device), gid_table(device),
                          device.config.interface, device.counters()});
+    const bool was_whole = sysfs_.failure().empty();
     sysfs_.update(views);
+    if (was_whole && !sysfs_.failure().empty())
+        services.explanations.add({}, abi::Blame::elsewhere, sysfs_.failure());
 }
 
-void Server::accept() {
-    Fd socket(::accept4(options_.listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+// Its folder cannot be listed. /proc/net/unix shows only the name that it was bound to.
+void Server::open_guest_socket() {
+    const std::string folder = sysfs_.root() + "/guest";
+    const std::string bound = folder + "/new";
+    const std::string action = "make a socket in " + folder;
+    guest_path_ = fmt::format("{}/{:016x}{:016x}", folder, random_number(), random_number());
+    check(::mkdir(folder.c_str(), 0700), action);
+    guest_listener_ = abi::listen_on(bound);
+    check(::rename(bound.c_str(), guest_path_.c_str()), action);
+    check(::chmod(guest_path_.c_str(), 0666), action);
+    check(::chmod(folder.c_str(), 0711), action);
+    listen(listening_to_guests_, guest_listener_, true);
+}
+
+void Server::listen(std::optional<EventLoop::Watch>& watch, const Fd& listener,
+                    bool admits_anybody) {
+    watch.emplace(services.loop, listener.get(), [this, &watch, &listener, admits_anybody] {
+        accept(watch, listener, admits_anybody);
+    });
+}
+
+void Server::stop_listening() {
+    listening_.reset();
+    listening_to_guests_.reset();
+    guest_listener_ = Fd();
+}
+
+void Server::accept(std::optional<EventLoop::Watch>& watch, const Fd& listener,
+                    bool admits_anybody) {
+    Fd socket(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     if (!socket) {
         if (errno != EMFILE && errno != ENFILE && errno != ENOMEM) return;
         // The client waits in the queue until something has been freed.
-        listening_->set_events(0);
-        return services.loop.after(20ms, [this] { listening_->set_events(EPOLLIN); });
+        watch->set_events(0);
+        return services.loop.after(20ms, [&watch] {
+            if (watch) watch->set_events(EPOLLIN);
+        });
     }
     const uid_t user = abi::peer_of(socket.get()).uid;
     const bool manages = user == ::geteuid() || user == 0;
-    if (!manages && !is_in_group(socket.get()))
+    if (!manages && !admits_anybody && !is_in_group(socket.get()))
         return send_refusal(socket.get(), EPERM, "the daemon does not serve this user");
     try {
         const auto session = std::make_shared<Session>(*this, socket, manages);
@@ -136,13 +212,26 @@ bool Server::is_in_group(int socket) const {
     return std::ranges::count(groups, *options_.group) > 0;
 }
 
+// Whether one is left.
+bool Server::watch_descendant() {
+    if (!descendant_) descendant_ = find_descendant(mark_);
+    if (descendant_ && !descendant_end_)
+        descendant_end_.emplace(services.loop, descendant_.get(), [this] {
+            descendant_end_.reset();
+            descendant_ = Fd();
+        });
+    return descendant_end_.has_value();
+}
+
 Time Server::tick(Time now) {
     const bool wanted = options_.linger && std::ranges::any_of(sessions, [](const auto& entry) {
                             return entry.second->keeps_daemon_alive();
                         });
     if (wanted) idle_deadline_ = kNever;
-    if (!wanted && options_.linger && idle_deadline_ == kNever)
+    if (!wanted && options_.linger && idle_deadline_ == kNever && !watch_descendant()) {
         idle_deadline_ = now + *options_.linger;
+        is_depended_on_ = false;
+    }
     if (now >= idle_deadline_) services.loop.stop();
     return services.capture.flush() ? now + kCaptureInterval : idle_deadline_;
 }

@@ -16,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kFolderPrefix = "uroce-sysfs-";
+constexpr off_t kSpareBytes = 256 << 10;
 
 // Collects the files below one folder.
 class Folder {
@@ -162,10 +163,40 @@ void remove_abandoned(const fs::path& parent) {
     }
 }
 
+bool is_open_to_all(const fs::path& folder) {
+    return (fs::status(folder).permissions() & fs::perms::others_exec) != fs::perms::none &&
+           (folder == folder.root_path() || is_open_to_all(folder.parent_path()));
+}
+
+// Root's daemon serves other users, who must reach the folder and name a socket in it.
+fs::path choose_parent() {
+    constexpr size_t kLongestForSocket = 48;
+    const fs::path parent = fs::canonical(fs::temp_directory_path());
+    const bool suits =
+        ::geteuid() != 0 || (is_open_to_all(parent) && parent.string().size() <= kLongestForSocket);
+    return suits ? parent : "/tmp";
+}
+
+// Like those of /sys, whatever the umask.
+void make_folders(const fs::path& folder) {
+    if (fs::exists(folder)) return;
+    make_folders(folder.parent_path());
+    check(::mkdir(folder.c_str(), 0755), "make " + folder.string());
+    ::chmod(folder.c_str(), 0755);
+}
+
+void write_content(const std::string& path, int flags, std::string_view content,
+                   std::string_view action) {
+    const Fd out(check(::open(path.c_str(), O_WRONLY | O_CLOEXEC | flags, 0600), action));
+    ::fchmod(out.get(), 0444);
+    check(::write(out.get(), content.data(), content.size()), action);
+    if (!(flags & O_CREAT)) check(::ftruncate(out.get(), std::ssize(content)), action);
+}
+
 }  // namespace
 
 Sysfs::Sysfs() {
-    const fs::path parent = fs::absolute(fs::temp_directory_path());
+    const fs::path parent = choose_parent();
     remove_abandoned(parent);
     // Until it is locked, a new folder looks abandoned to another daemon that is starting.
     do {
@@ -179,6 +210,7 @@ Sysfs::Sysfs() {
             check(TEMP_FAILURE_RETRY(::flock(lock_.get(), LOCK_EX)), "lock " + root_);
     } while (!fs::exists(root_));
     ::fchmod(lock_.get(), 0755);  // like /sys, and the daemon may serve other users
+    reserve_ = Fd(::openat(lock_.get(), "reserve", O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
 }
 
 Sysfs::~Sysfs() {
@@ -197,9 +229,15 @@ void Sysfs::update(std::span<const SysfsDevice> devices) {
         alone.link(place, "../../../../" + place);
         describe_nodes(alone, device);
     }
-    for (const auto& [path, file] : files) {
+    failure_.clear();
+    for (auto& [path, file] : files) {
         const auto old = files_.find(path);
-        if (old == files_.end() || old->second != file) write(path, file);
+        try {
+            if (old == files_.end() || old->second != file) write(path, file);
+        } catch (const std::runtime_error& error) {
+            failure_ = error.what();
+            file = {};  // unlike any real one
+        }
     }
     for (const auto& [path, file] : files_) {
         if (files.contains(path)) continue;
@@ -207,20 +245,39 @@ void Sysfs::update(std::span<const SysfsDevice> devices) {
         ::rmdir(fs::path(path).parent_path().c_str());  // only if that was its last file
     }
     files_ = std::move(files);
+    ::fallocate(reserve_.get(), 0, 0, kSpareBytes);
 }
 
 void Sysfs::write(const std::string& path, const File& file) const {
+    try {
+        replace(path, file);
+    } catch (const Error& error) {
+        if (error.code() != ENOSPC && error.code() != EDQUOT) throw;
+        // A file's own block has room for any content.
+        if (!file.is_link && ::chmod(path.c_str(), 0644) == 0)
+            return write_content(path, 0, file.content, "write " + path);
+        if (!release_reserve()) throw;
+        write(path, file);
+    }
+}
+
+void Sysfs::replace(const std::string& path, const File& file) const {
     const std::string action = "write " + path;
     const std::string draft = root_ + "/draft";
-    fs::create_directories(fs::path(path).parent_path());
+    make_folders(fs::path(path).parent_path());
     ::unlink(draft.c_str());
-    if (file.is_link) {
+    if (file.is_link)
         check(::symlink(file.content.c_str(), draft.c_str()), action);
-    } else {
-        const Fd out(check(::open(draft.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0444), action));
-        check(::write(out.get(), file.content.data(), file.content.size()), action);
-    }
+    else
+        write_content(draft, O_CREAT, file.content, action);
     check(::rename(draft.c_str(), path.c_str()), action);
+}
+
+// Frees one block, if one is left.
+bool Sysfs::release_reserve() const {
+    struct stat status{};
+    return ::fstat(reserve_.get(), &status) == 0 && status.st_size > 0 &&
+           ::ftruncate(reserve_.get(), std::max<off_t>(status.st_size - status.st_blksize, 0)) == 0;
 }
 
 }  // namespace uroce::control

@@ -37,7 +37,10 @@ public:
 
     const std::string& root() const { return root_; }
     // Takes all the devices, and writes what changed. A reader sees each file whole.
+    // A file that cannot be written is tried again the next time.
     void update(std::span<const SysfsDevice> devices);
+    // Why the last update left a file behind. Empty if it left none.
+    const std::string& failure() const { return failure_; }
 
     struct File {
         std::string content;  // or the target of a link
@@ -48,10 +51,14 @@ public:
 
 private:
     void write(const std::string& path, const File& file) const;
+    void replace(const std::string& path, const File& file) const;
+    bool release_reserve() const;
 
     std::string root_;
-    Fd lock_;  // held for as long as the daemon lives
+    Fd lock_;     // held for as long as the daemon lives
+    Fd reserve_;  // room for new files, should the file system fill
     Files files_;
+    std::string failure_;
 };
 
 }  // namespace uroce::control

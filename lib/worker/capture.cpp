@@ -1,5 +1,7 @@
 #include "worker/capture.hpp"
 
+#include <poll.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
@@ -58,14 +60,15 @@ private:
 }  // namespace
 
 Capture::Id Capture::start(Fd output, const std::vector<std::string>& devices,
-                           std::optional<unsigned> only) {
+                           std::optional<unsigned> only, OnFailure on_failure) {
     constexpr uint32_t kByteOrderMagic = 0x1a2b3c4d;
     constexpr std::array<uint16_t, 2> kVersion{1, 0};
     constexpr std::array<uint16_t, 2> kEthernet{1, 0};
     constexpr uint8_t kNanoseconds = 9;
 
     const std::scoped_lock lock(lock_);
-    Reader& reader = readers_.emplace_back(Reader{++last_id_, std::move(output), only});
+    Reader& reader =
+        readers_.emplace_back(Reader{++last_id_, std::move(output), only, std::move(on_failure)});
     Block(reader.buffer, BlockType::section)
         .put(kByteOrderMagic)
         .put(kVersion)
@@ -77,7 +80,6 @@ Capture::Id Capture::start(Fd output, const std::vector<std::string>& devices,
             .put(uint32_t{UINT16_MAX})
             .option(Option::interface_name, name)
             .option(Option::time_resolution, Block::raw(kNanoseconds));
-    reader.write_out();
     on_ = true;
     return reader.id;
 }
@@ -120,19 +122,32 @@ void Capture::append(Reader& reader, unsigned device, Direction direction, wire:
         block.option(Option::packet_drop_count, Block::raw(lost));
 }
 
-bool Capture::flush() {
+bool Capture::flush() { return write_all({}); }
+
+void Capture::drain() { write_all(std::chrono::seconds(2)); }
+
+bool Capture::write_all(std::chrono::milliseconds timeout) {
     const std::scoped_lock lock(lock_);
-    std::erase_if(readers_, [](Reader& reader) { return !reader.write_out(); });
+    std::erase_if(readers_, [&](Reader& reader) { return !reader.write_out(timeout); });
     on_ = std::ranges::any_of(readers_, [](const Reader& reader) { return !reader.stopped; });
     return !readers_.empty();
 }
 
-// False once the reader is finished with.
-bool Capture::Reader::write_out() {
-    if (written < buffer.size()) {
-        const ssize_t size = ::write(output.get(), &buffer[written], buffer.size() - written);
-        if (size < 0) return errno == EAGAIN || errno == EINTR;
-        written += size;
+// False once the reader is finished with. With no timeout, what it cannot take yet waits.
+bool Capture::Reader::write_out(std::chrono::milliseconds timeout) {
+    while (written < buffer.size()) {
+        const ssize_t size =
+            TEMP_FAILURE_RETRY(::write(output.get(), &buffer[written], buffer.size() - written));
+        if (size >= 0) {
+            written += size;
+            continue;
+        }
+        const int error = errno;
+        if (error == EAGAIN && timeout.count() == 0) break;
+        pollfd room{output.get(), POLLOUT};
+        if (error == EAGAIN && ::poll(&room, 1, static_cast<int>(timeout.count())) != 0) continue;
+        if (error != EPIPE && on_failure) on_failure(error == EAGAIN ? ETIMEDOUT : error);
+        return false;
     }
     if (written == buffer.size() || written > kMostBuffered)
         buffer.erase(0, std::exchange(written, 0));

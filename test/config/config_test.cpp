@@ -216,6 +216,31 @@ TEST_CASE("a damaged file is read, or refused with its place") {
     }
 }
 
+TEST_CASE("deep nesting is refused, and strings and comments do not nest") {
+    const auto times = [](std::string_view text, int count) {
+        std::string all;
+        while (count-- > 0) all += text;
+        return all;
+    };
+    const std::string key = "a" + times(".a", 100000);
+    const std::string deep = GENERATE_COPY(
+        key + " = 1", "[" + key + "]", "'a'" + times(" . \"a\"", 100000) + " = 1",
+        "a = " + times("[", 100000), "a = " + times("{a = ", 100000),
+        R"(b = {c = """\""""", d = '\', e = '''#''''', )" + key + " = 1}");
+    CHECK_THAT(refusal("# it's\n" + deep),
+               Catch::Matchers::StartsWith("a.toml:2: this nests more than 16 deep"));
+    const std::string noise = times("[.", 50);
+    CHECK(refusal(fmt::format("group = \"\\\"{0}\" # {0}\nfaults = []", noise)) == "accepted");
+}
+
+TEST_CASE("a rate or size is finite") {
+    const char* text = GENERATE("nan", "inf", "-inf", "1e999", "1e18", "1e9 T", "1\\u0000x");
+    CHECK_THAT(refusal(fmt::format("switch.rate = \"{}\"", text)),
+               Catch::Matchers::Contains("is not a rate"));
+    CHECK_THAT(refusal(fmt::format("switch = {{rate = '1G', queue = \"{}\"}}", text)),
+               Catch::Matchers::Contains("is not a size"));
+}
+
 TEST_CASE("a file that cannot be read is named") {
     CHECK_THROWS_WITH(load("/no/such.toml"), "read /no/such.toml: No such file or directory");
     CHECK_THROWS_WITH(load("/"), "read /: Is a directory");
