@@ -64,6 +64,22 @@ def test_a_daemon_without_memory_refuses_and_recovers(scene, tree):
     scene.require_newcomer()
 
 
+@pytest.mark.parametrize("rule", ["drop,nth=9", "corrupt,nth=9", "delay,time=1ms"])
+def test_a_worker_without_memory_goes_on(make_scene, lab, tree, rule):
+    """It cannot explain a resend or a dropped frame, nor apply a rule."""
+    if tree.sanitized:
+        pytest.skip("a sanitizer must be the first library")
+    failures = lab.directory / "failures"
+    scene = make_scene(env={"LD_PRELOAD": tree.program("no-worker-memory.so"),
+                            "NO_WORKER_MEMORY": str(failures)})
+    scene.host.run(["touch", failures])
+    scene.daemon.control(f"fault add {rule}")
+    wait_until(lambda: failures.stat().st_size, "an allocation to fail")
+    failures.unlink()
+    scene.daemon.control("fault clear")
+    scene.bystander.require_progress()
+
+
 def test_a_daemon_without_mbufs_waits(make_scene, tree):
     if tree.sanitized:
         pytest.skip("a sanitizer must be the first library")

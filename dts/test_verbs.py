@@ -1,6 +1,7 @@
 """The optional parts of verbs, and that the device claims only what a case here shows."""
 
 import re
+import shutil
 import struct
 
 import pytest
@@ -12,7 +13,8 @@ from framework.frames import BTH, Wire
 CASES = """window-1 window-2 local-invalidate send-with-invalidate reregistration iova
     explicit-paging implicit-paging prefetch device-memory xrc srq-limit srq-resize last-wqe
     cq-resize timestamps drain domains queue-limits path-migration receiver-not-ready qkey-counter
-    rate-limit sysfs""".split()
+    rate-limit sysfs arm-with-unpolled held-back filled-before-complete verbs-inside-a-batch
+    reset-beside-posts destroy-among-flushes steady-wall-clock""".split()
 
 # The case of verbs-features that shows each flag to be true.
 CLAIMS = {
@@ -62,6 +64,23 @@ def test_probing_for_the_inline_limit_is_quiet_and_leaks_nothing(host, features)
     assert daemon.device()["objects"] == before
     assert [entry["text"] for entry in daemon.status()["explanations"]] == [
         "ibv_create_qp: max_inline_data is 8192, above the limit of 976"]
+
+
+def test_reported_sizes(host, features):
+    """CQ entries, sends, receives, inline bytes, and an SRQ's receives and SGEs."""
+    daemon = host.daemon()
+    assert daemon.run([features, "queue-sizes"]).stdout == "31 204 4 272 15 3\n"
+    assert daemon.run(["env", "UROCE_STRICT=1", features, "queue-sizes"]).stdout == (
+        "16 128 1 64 8 2\n")
+    daemon.control("fault add limit,max_cqe=20,max_qp_wr=130,max_srq_wr=9,max_sge=2")
+    assert daemon.run([features, "queue-sizes"]).stdout == "20 130 4 272 9 2\n"
+
+
+def test_valgrind_sees_received_bytes_as_initialised(host, features, tree):
+    if tree.sanitized or not shutil.which("valgrind"):
+        pytest.skip("it needs valgrind, and a build without sanitizers")
+    report = host.uroce().run(["valgrind", "-q", features, "received-bytes"]).stderr
+    assert "depends on uninitialised" not in report
 
 
 def test_port_events(host, features):

@@ -48,7 +48,7 @@ uint8_t reply_gid(Context& context, const wire::Envelope& arrived, uint8_t arriv
 UROCE_VERB ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attributes) {
     return pointer_from([&]() -> ibv_ah* {
         const auto reply = Context::of(pd->context).call(abi::CreateAh{pd->handle, *attributes});
-        return new Ah{{pd->context, pd, reply.handle}, reply.key, pd->handle, *attributes};
+        return new Ah{{pd->context, pd, reply.handle}, reply.key, *attributes};
     });
 }
 

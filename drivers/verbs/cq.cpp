@@ -38,7 +38,8 @@ ibv_cq_ex* create_cq(ibv_context* verbs, ibv_cq_init_attr_ex* attributes) {
         cq->channel = channel;
         cq->cq_context = attributes->cq_context;
         cq->handle = reply.handle;
-        cq->adopt(reply);
+        cq->adopt(attributes->cqe, reply);
+        if (flags & IBV_CREATE_CQ_ATTR_SINGLE_THREADED) cq->batch_lock.disable();
         add_extended_ops(*cq);
 
         if (channel) ours<CompletionChannel>(channel).attach(*cq);
@@ -48,77 +49,97 @@ ibv_cq_ex* create_cq(ibv_context* verbs, ibv_cq_init_attr_ex* attributes) {
 
 }  // namespace
 
-void Cq::adopt(const abi::CreateCq::Reply& reply) {
-    cqe = static_cast<int>(reply.entries);
-    header = reinterpret_cast<abi::CqHeader*>(owner->map(reply.layout.header));
-    for (feed_count = 0; feed_count < feeds.size(); ++feed_count) {
-        const abi::RingLayout& ring = reply.layout.rings[feed_count];
-        if (ring.capacity == 0) break;
-        feeds[feed_count].ring = owner->map(ring);
+void Cq::adopt(uint32_t asked, const abi::CreateCq::Reply& reply) {
+    rings_.resize(std::ranges::count_if(reply.layout.rings, &abi::RingLayout::capacity));
+    for (size_t worker = 0; worker < rings_.size(); ++worker)
+        rings_[worker].adopt(owner->map(reply.layout.rings[worker]), reply.entries);
+    header_ = reinterpret_cast<abi::CqHeader*>(owner->map(reply.layout.header));
+    cqe = static_cast<int>(reported(asked, reply.entries));
+}
+
+void Cq::resize(uint32_t entries) {
+    const std::scoped_lock guard(lock_);
+    for (CompletionRing<Qp>& ring : rings_) ring.sweep();
+    adopt(entries, owner->call(abi::ResizeCq{handle, entries}));
+}
+
+void Cq::arm(bool solicited_only) {
+    const std::scoped_lock guard(lock_);
+    if (abi::Armed unarmed = abi::Armed::no; solicited_only) {
+        header_->armed.compare_exchange_strong(unarmed, abi::Armed::solicited);
+    } else {
+        header_->armed = abi::Armed::any;
     }
+    // A ConnectX also sends the event for what is waiting already. The worker looks when rung.
+    for (unsigned worker = 0; channel && worker < rings_.size(); ++worker)
+        if (const abi::Cqe* entry = rings_[worker].peek()) owner->ring(worker, entry->qpn);
 }
 
 int Cq::poll(int count, ibv_wc* completions, urocedv_wc_info* arrivals) {
-    const int polled = take(count, completions, arrivals);
-    return polled == 0 && idle() ? take(count, completions, arrivals) : polled;
+    const auto convert = [&](const abi::Cqe& entry, uint64_t id) {
+        *completions++ = {.wr_id = id,
+                          .status = static_cast<ibv_wc_status>(entry.status),
+                          .opcode = static_cast<ibv_wc_opcode>(entry.opcode),
+                          .byte_len = entry.byte_len,
+                          .imm_data = entry.immediate,
+                          .qp_num = entry.qpn,
+                          .src_qp = entry.source_qpn,
+                          .wc_flags = entry.wc_flags,
+                          .sl = service_level(entry),
+                          .dlid_path_bits = entry.gid_index};
+        if (arrivals) read_arrival(entry, *arrivals++);
+    };
+    const int polled = take(count, convert);
+    return polled == 0 && idle() ? take(count, convert) : polled;
 }
 
-inline int Cq::take(int count, ibv_wc* completions, urocedv_wc_info* arrivals) {
-    int polled = 0;
-    lock.lock();
-    for (const abi::Cqe* entry = nullptr; polled < count && (entry = next()); ++polled) {
-        completions[polled] = {.wr_id = current_id,
-                               .status = static_cast<ibv_wc_status>(entry->status),
-                               .opcode = static_cast<ibv_wc_opcode>(entry->opcode),
-                               .byte_len = entry->byte_len,
-                               .imm_data = entry->immediate,
-                               .qp_num = entry->qpn,
-                               .src_qp = entry->source_qpn,
-                               .wc_flags = entry->wc_flags,
-                               .sl = service_level(*entry),
-                               .dlid_path_bits = entry->gid_index};
-        if (arrivals) read_arrival(*entry, arrivals[polled]);
-    }
-    release();
-    lock.unlock();
-    return polled;
+void Cq::attach(Qp& qp) {
+    const std::scoped_lock guard(lock_);
+    qps_.insert(&qp);
 }
 
-// The others move up into the gaps, which frees the oldest slots.
-void Cq::discard(uint32_t qpn) {
-    const std::scoped_lock guard(lock);
-    for (Feed& feed : std::span(feeds).first(feed_count)) {
-        feed.produced = feed.ring.header().produced;
-        uint32_t kept_from = feed.produced;
-        for (uint32_t index = feed.produced; index-- != feed.consumed;)
-            if (feed.at(index).qpn != qpn) feed.at(--kept_from) = feed.at(index);
-        feed.consumed = kept_from;
-    }
-    unreleased = true;
-    release();
+void Cq::reset(Qp& qp, const abi::ModifyQp::Reply& progress) {
+    const std::scoped_lock guard(lock_);
+    discard(qp, progress.completions);
+    if (qp.qp_base.send_cq == verbs()) qp.sends.free_before(progress.sends_retired);
+    if (qp.qp_base.recv_cq == verbs()) qp.receives.free_before(progress.receives_taken);
 }
 
-// With the daemon gone, it falls to us to flush what is outstanding.
-const abi::Cqe* Cq::next_flushed() {
-    for (Qp* qp : qps) {
-        flushed_ = {.qp_cookie = reinterpret_cast<uint64_t>(qp),
-                    .qpn = qp->qp_base.qp_num,
-                    .status = IBV_WC_WR_FLUSH_ERR};
-        const ReceiveRing& receives = qp->receives;
-        if (qp->qp_base.send_cq == verbs() && qp->sends &&
-            qp->sends_freed != qp->sends.header().produced) {
-            flushed_.wr_id = qp->sends_freed;
-            flushed_.flags = abi::kCqeSend;
-            return &accept(flushed_);
+void Cq::detach(Qp& qp, const abi::CompletionCounts& made) {
+    const std::scoped_lock guard(lock_);
+    discard(qp, made);
+    qps_.erase(&qp);
+}
+
+void Cq::discard(Qp& qp, const abi::CompletionCounts& made) {
+    if (owner->is_dead()) return rings_[qp.worker].discard_all(qp);
+    uint32_t unpolled = 0;
+    if (qp.qp_base.send_cq == verbs())
+        unpolled += made.sends - std::exchange(qp.polled.sends, made.sends);
+    if (qp.qp_base.recv_cq == verbs())
+        unpolled += made.receives - std::exchange(qp.polled.receives, made.receives);
+    rings_[qp.worker].discard(qp, unpolled);
+}
+
+// With the daemon gone, it falls to us to flush what is outstanding. Nothing more can be posted,
+// so a QP that has been emptied needs no second look.
+std::optional<abi::Cqe> Cq::next_flushed() {
+    for (; !qps_.empty(); qps_.erase(qps_.begin())) {
+        Qp& qp = **qps_.begin();
+        abi::Cqe entry{.qpn = qp.qp_base.qp_num, .status = IBV_WC_WR_FLUSH_ERR};
+        if (qp.qp_base.send_cq == verbs() && qp.sends.has_outstanding()) {
+            entry.wr_id = qp.sends.wr_id(qp.sends.freed());
+            qp.sends.free_before(qp.sends.freed() + 1);
+            return entry;
         }
-        if (qp->qp_base.recv_cq == verbs() && receives.ring &&
-            receives.freed != receives.ring.header().produced) {
-            std::memcpy(&flushed_.wr_id, receives.ring.slot(receives.freed), sizeof flushed_.wr_id);
-            flushed_.opcode = IBV_WC_RECV;
-            return &accept(flushed_);
+        if (qp.qp_base.recv_cq == verbs() && qp.receives.has_outstanding()) {
+            entry.wr_id = qp.receives.oldest_wr_id();
+            entry.opcode = IBV_WC_RECV;
+            qp.receives.free_before(qp.receives.freed() + 1);
+            return entry;
         }
     }
-    return nullptr;
+    return std::nullopt;
 }
 
 // For a datagram, a ConnectX reports the header's type here, and UCX relies on that.
@@ -141,12 +162,7 @@ void add_cq_ops(Context& context) {
         return ours<Cq>(cq).poll(count, completions, nullptr);
     };
     context.context.ops.req_notify_cq = [](ibv_cq* cq, int solicited_only) {
-        std::atomic<abi::Armed>& armed = ours<Cq>(cq).header->armed;
-        if (abi::Armed unarmed = abi::Armed::no; solicited_only) {
-            armed.compare_exchange_strong(unarmed, abi::Armed::solicited);
-        } else {
-            armed = abi::Armed::any;
-        }
+        ours<Cq>(cq).arm(solicited_only != 0);
         return 0;
     };
 }
@@ -159,11 +175,7 @@ UROCE_VERB ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* cq_con
 }
 
 UROCE_VERB int ibv_resize_cq(ibv_cq* verbs, int entries) {
-    return status_of([&] {
-        Cq& cq = ours<Cq>(verbs);
-        const std::scoped_lock lock(cq.lock);
-        cq.adopt(cq.owner->call(abi::ResizeCq{cq.handle, static_cast<uint32_t>(entries)}));
-    });
+    return status_of([&] { ours<Cq>(verbs).resize(entries); });
 }
 
 UROCE_VERB int ibv_destroy_cq(ibv_cq* verbs) {

@@ -5,7 +5,9 @@
 
 #include <cstring>
 #include <set>
+#include <vector>
 
+#include "verbs/completion_ring.hpp"
 #include "verbs/objects.hpp"
 #include "verbs/waiting.hpp"
 
@@ -14,79 +16,61 @@ namespace uroce::verbs {
 struct Cq : ibv_cq_ex {
     using Base = ibv_cq_ex;
 
-    // One worker's ring.
-    struct Feed {
-        abi::Ring ring;
-        uint32_t produced = 0;  // as last seen
-        uint32_t consumed = 0;
-
-        abi::Cqe& at(uint32_t index) const {
-            return *reinterpret_cast<abi::Cqe*>(ring.slot(index));
-        }
-    };
-
     ibv_cq* verbs() { return ibv_cq_ex_to_cq(this); }
-    void adopt(const abi::CreateCq::Reply& reply);
+    void adopt(uint32_t asked, const abi::CreateCq::Reply& reply);
+    void resize(uint32_t entries);
+    void arm(bool solicited_only);
 
-    // With the lock held. The entry stays valid until release(), and current_id is its wr_id.
-    const abi::Cqe* next() {
-        for (unsigned tried = 0; tried < feed_count; ++tried) {
-            Feed& feed = feeds[turn];
-            if (feed.consumed == feed.produced) {
-                feed.produced = feed.ring.header().produced.load(std::memory_order_acquire);
-                feed.ring.prefetch_first(feed.consumed, feed.produced);
-            }
-            if (++turn == feed_count) turn = 0;
-            if (feed.consumed == feed.produced) continue;
-            unreleased = true;
-            feed.ring.prefetch_to_read(feed.consumed + 1, feed.produced);
-            return &accept(feed.at(feed.consumed++));
-        }
-        return owner->is_dead() ? next_flushed() : nullptr;
-    }
-    void release() {
-        if (!unreleased) return;
-        unreleased = false;
-        Waiting::of_this_thread().note_progress();
-        for (const Feed& feed : std::span(feeds).first(feed_count))
-            feed.ring.header().consumed.store(feed.consumed, std::memory_order_release);
+    // Consumes up to `count` entries, and calls visit(entry, wr_id) for each. Returns how many.
+    template <class Visit>
+    int take(int count, Visit visit) {
+        const std::scoped_lock guard(lock_);
+        int taken = 0;
+        while (taken < count && take_next(visit)) ++taken;
+        if (taken > 0) Waiting::of_this_thread().note_progress();
+        return taken;
     }
     int poll(int count, ibv_wc* completions, urocedv_wc_info* arrivals);
-    // Without the lock, after a poll that found nothing.
+    // After a poll that found nothing.
     // True if it waited, and the caller must look again: a program that takes a stale "empty" for
     // the truth may go on to a disconnect event, and destroy the QP with its last completions.
     bool idle() const { return owner->wait_after_empty_poll(this); }
 
-    // Takes the lock, and removes a QP's entries.
-    void discard(uint32_t qpn);
+    void attach(Qp& qp);
+    // As on hardware, a QP that is reset or destroyed takes its unpolled completions with it.
+    void reset(Qp& qp, const abi::ModifyQp::Reply& progress);
+    void detach(Qp& qp, const abi::CompletionCounts& made);
+
     Context* owner = nullptr;
-    QueueLock lock;
-    unsigned feed_count = 0;
-    unsigned turn = 0;
-    bool unreleased = false;
-    const abi::Cqe* current = nullptr;  // of the extended interface
-    uint64_t current_id = 0;
-    abi::CqHeader* header = nullptr;
-    std::array<Feed, abi::kMaxWorkers> feeds;
-    std::set<Qp*> qps;
+    // Held from ibv_start_poll to ibv_end_poll, while the program's own code runs. So it guards
+    // only the copy of the current entry, and no other verb takes it.
+    QueueLock batch_lock;
+    abi::Cqe current{};
 
 private:
-    int take(int count, ibv_wc* completions, urocedv_wc_info* arrivals);
-    const abi::Cqe& accept(abi::Cqe& entry) {
-        Qp* qp = reinterpret_cast<Qp*>(entry.qp_cookie);
-        current_id = entry.wr_id;
-        if (entry.flags & abi::kCqeSend) {
-            current_id = qp->wr_ids[entry.wr_id & (qp->sends.capacity() - 1)];
-            qp->sends_freed.store(entry.wr_id + 1, std::memory_order_release);
-        } else {
-            if (entry.flags & abi::kCqeCarriesPayload) owner->scatter(entry);
-            if (qp) qp->receives.freed.store(qp->receives.freed + 1, std::memory_order_release);
+    template <class Visit>
+    bool take_next(Visit& visit) {
+        for (size_t tried = 0; tried < rings_.size(); ++tried) {
+            CompletionRing<Qp>& ring = rings_[turn_];
+            if (++turn_ == rings_.size()) turn_ = 0;
+            if (!ring.peek()) continue;
+            ring.pop(*owner, visit);
+            return true;
         }
-        return entry;
+        const std::optional<abi::Cqe> flushed = owner->is_dead() ? next_flushed() : std::nullopt;
+        if (flushed) visit(*flushed, flushed->wr_id);
+        return flushed.has_value();
     }
-    const abi::Cqe* next_flushed();
+    [[gnu::cold]] std::optional<abi::Cqe> next_flushed();
+    void discard(Qp& qp, const abi::CompletionCounts& made);
 
-    abi::Cqe flushed_{};
+    // Guards the rest, and is never held outside a verb.
+    QueueLock lock_;
+    std::vector<CompletionRing<Qp>> rings_;  // by worker
+    size_t turn_ = 0;
+    abi::CqHeader* header_ = nullptr;
+    // Once the daemon has gone, only those that may still have something to flush.
+    std::set<Qp*> qps_;
 };
 
 uint8_t service_level(const abi::Cqe& entry);

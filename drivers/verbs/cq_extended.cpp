@@ -4,28 +4,26 @@
 namespace uroce::verbs {
 namespace {
 
+using namespace std::chrono_literals;
+
 int next_poll(ibv_cq_ex* verbs) {
     Cq& cq = ours<Cq>(verbs);
-    const abi::Cqe* entry = cq.next();
-    if (!entry) return ENOENT;
-    cq.current = entry;
-    cq.wr_id = cq.current_id;
-    cq.status = static_cast<ibv_wc_status>(entry->status);
-    return 0;
+    const auto copy_out = [&](const abi::Cqe& entry, uint64_t wr_id) {
+        std::memcpy(&cq.current, &entry, offsetof(abi::Cqe, payload));
+        cq.wr_id = wr_id;
+        cq.status = static_cast<ibv_wc_status>(entry.status);
+    };
+    return cq.take(1, copy_out) == 1 ? 0 : ENOENT;
 }
 
-void end_poll(ibv_cq_ex* verbs) {
-    Cq& cq = ours<Cq>(verbs);
-    cq.release();
-    cq.lock.unlock();
-}
+void end_poll(ibv_cq_ex* verbs) { ours<Cq>(verbs).batch_lock.unlock(); }
 
 int start_poll(ibv_cq_ex* verbs, ibv_poll_cq_attr* attributes) {
     Cq& cq = ours<Cq>(verbs);
     if (attributes && attributes->comp_mask)
         return cq.owner->refuse(EINVAL, "ibv_start_poll: comp_mask is not 0");
     const auto found = [&] {
-        cq.lock.lock();
+        cq.batch_lock.lock();
         if (next_poll(verbs) == 0) return true;
         end_poll(verbs);
         return false;
@@ -35,21 +33,39 @@ int start_poll(ibv_cq_ex* verbs, ibv_poll_cq_attr* attributes) {
 
 template <class Result, auto Field>
 Result read(ibv_cq_ex* cq) {
-    return static_cast<Result>(ours<Cq>(cq).current->*Field);
+    return static_cast<Result>(ours<Cq>(cq).current.*Field);
 }
 
 uint32_t read_zero(ibv_cq_ex* /*cq*/) { return 0; }
 
 // The tag's control information, or 0 without one.
 uint16_t read_cvlan(ibv_cq_ex* cq) {
-    const abi::Cqe& entry = *ours<Cq>(cq).current;
+    const abi::Cqe& entry = ours<Cq>(cq).current;
     return entry.priority << 13 | (entry.vlan == UROCEDV_NO_VLAN ? 0 : entry.vlan);
 }
 
+// From CLOCK_MONOTONIC to the wall clock. The two run at one rate, so this changes only when the
+// time is set. No two measurements agree exactly, and so one is kept until it is plainly wrong.
+Duration wall_clock_offset() {
+    constexpr Duration kSmallestStep = 1ms;
+    constexpr int kMeasurements = 4;
+    static constinit std::atomic<Duration> kept{};
+    // Never too large, and too small by however long the thread was held up.
+    const auto measure = [] {
+        const Duration wall = std::chrono::system_clock::now().time_since_epoch();
+        return wall - Clock::now().time_since_epoch();
+    };
+    Duration offset = kept.load(std::memory_order_relaxed);
+    Duration best = Duration::min();
+    for (int i = 0; i < kMeasurements; ++i) {
+        best = std::max(best, measure());
+        if (std::chrono::abs(best - offset) < kSmallestStep) return offset;
+    }
+    return kept.compare_exchange_strong(offset, best) ? best : offset;
+}
+
 uint64_t read_wall_clock(ibv_cq_ex* cq) {
-    const Duration offset =
-        std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
-    return ours<Cq>(cq).current->timestamp + offset.count();
+    return ours<Cq>(cq).current.timestamp + wall_clock_offset().count();
 }
 
 }  // namespace
@@ -68,7 +84,7 @@ void add_extended_ops(Cq& cq) {
     cq.read_dlid_path_bits = read<uint8_t, &Cqe::gid_index>;
     cq.read_completion_ts = read<uint64_t, &Cqe::timestamp>;
     cq.read_vendor_err = cq.read_slid = read_zero;
-    cq.read_sl = [](ibv_cq_ex* verbs) { return service_level(*ours<Cq>(verbs).current); };
+    cq.read_sl = [](ibv_cq_ex* verbs) { return service_level(ours<Cq>(verbs).current); };
     cq.read_cvlan = read_cvlan;
     cq.read_completion_wallclock_ns = read_wall_clock;
 }

@@ -8,7 +8,7 @@ extern "C" {
     .poll_cq = [](ibv_cq* cq, int count, ibv_wc* completions,
                   urocedv_wc_info* info) { return ours<Cq>(cq).poll(count, completions, info); },
     .wc_read_info = [](ibv_cq_ex* cq,
-                       urocedv_wc_info* info) { read_arrival(*ours<Cq>(cq).current, *info); },
+                       urocedv_wc_info* info) { read_arrival(ours<Cq>(cq).current, *info); },
     .query_gid =
         [](ibv_context* context, uint32_t index, urocedv_gid_info* info) {
             return status_of([&] {

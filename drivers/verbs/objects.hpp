@@ -1,12 +1,16 @@
 // The verbs objects that more than one file needs. Each extends the structure that programs see.
 #pragma once
 
+#include <cstdlib>
 #include <memory>
+#include <mutex>
 #include <optional>
-#include <vector>
+#include <string_view>
 
 #include "verbs/context.hpp"
 #include "verbs/queue_lock.hpp"
+#include "verbs/receive_ring.hpp"
+#include "verbs/send_ring.hpp"
 
 namespace uroce::verbs {
 
@@ -39,49 +43,58 @@ struct Xrcd : ibv_xrcd {
 struct Ah : ibv_ah {
     using Base = ibv_ah;
     uint32_t key = 0;
-    abi::Handle pd_handle = 0;
     ibv_ah_attr attributes{};
 };
 
-// The producing side of a receive queue or an SRQ.
-struct ReceiveRing {
-    abi::Ring ring;
-    uint32_t max_sge = 0;
-    uint32_t produced = 0;
-    // Up to here the slots are free again.
-    std::atomic<uint32_t> freed = 0;
-    QueueLock lock;
-};
+// The size that a program is told of. Under --strict that is what it asked for, so that going by
+// it never uses the spare room.
+inline uint32_t reported(uint32_t asked, uint32_t granted) {
+    const char* strict = std::getenv(abi::kStrictVariable);
+    return strict && std::string_view(strict) == "1" ? std::min(asked, granted) : granted;
+}
 
 struct Srq : ibv_srq {
     using Base = ibv_srq;
-    ReceiveRing receives;
     std::optional<uint32_t> number;  // if it is for XRC
+
+    QueueLock lock;
+    ibv_srq_attr size{};  // as reported
+    ReceiveRing<Context> receives;
 };
 
 struct Qp : ibv_qp_ex {
     using Base = ibv_qp_ex;
 
+    // One thread may change the state while another posts.
+    ibv_qp_state state() { return std::atomic_ref(qp_base.state).load(std::memory_order_relaxed); }
+    void set_state(ibv_qp_state to) {
+        std::atomic_ref(qp_base.state).store(to, std::memory_order_relaxed);
+    }
+
     Context* owner = nullptr;
     unsigned worker = 0;
-    ibv_qp_cap capacities{};
+    ibv_qp_cap capacities{};  // as reported
     bool signals_all = false;
-    uint32_t opcodes = 0;  // a bit for each ibv_wr_opcode that its type has
-
-    abi::Ring sends;
-    uint32_t posted = 0;
-    uint32_t drafted = 0;  // ahead of `posted` while a batch is being built
-    int batch_error = 0;
-    std::unique_ptr<uint64_t[]> wr_ids;
-    QueueLock send_lock;
-    // Whoever polls writes this.
-    alignas(abi::kCacheLine) std::atomic<uint32_t> sends_freed = 0;
-
-    ReceiveRing receives;
     PdUse pd_use;
+    // Keeps what follows a modify or a query in the daemon's order. Posts and polls never take it.
+    std::mutex state_lock;
+    std::atomic<bool> was_reset = false;
+
+    // Held from ibv_wr_start to ibv_wr_complete, while the program's own code runs. So only a post
+    // to this send queue takes it.
+    QueueLock send_lock;
+    int batch_error = 0;
+    bool early_send_explained = false;
+    SendRing<Context> sends;
+
+    QueueLock receive_lock;
+    bool early_receive_explained = false;
+    ReceiveRing<Context> receives;
+
+    // Each count is under the lock of its CQ.
+    abi::CompletionCounts polled{};
 };
 
-uint32_t opcodes_of(ibv_qp_type type);
 void add_extended_ops(Qp& qp);
 
 }  // namespace uroce::verbs

@@ -1,5 +1,5 @@
 // The ibv_wr_* functions. The first error ends a batch, and ibv_wr_complete reports it.
-#include "verbs/send_builder.hpp"
+#include "verbs/post.hpp"
 
 namespace uroce::verbs {
 namespace {
@@ -9,49 +9,45 @@ template <class Step>
 void amend(ibv_qp_ex* verbs, Step step) {
     Qp& qp = ours<Qp>(verbs);
     if (qp.batch_error) return;
-    qp.batch_error = qp.drafted == qp.posted
-                         ? qp.owner->refuse(EINVAL, "an ibv_wr_set_* call came before its request")
-                         : step(SendBuilder(qp));
+    qp.batch_error = qp.sends.is_building()
+                         ? step(qp)
+                         : qp.owner->refuse(EINVAL, "an ibv_wr_set_* call came before its request");
 }
 
 void begin(ibv_qp_ex* verbs, ibv_wr_opcode opcode, uint32_t immediate = 0,
            const abi::SendWqe::Rdma& rdma = {}) {
     Qp& qp = ours<Qp>(verbs);
-    SendBuilder builder(qp);
-    if (!qp.batch_error) qp.batch_error = builder.begin(opcode, qp.wr_id, qp.wr_flags);
+    if (!qp.batch_error) qp.batch_error = qp.sends.begin(opcode, qp.wr_id, qp.wr_flags);
     if (qp.batch_error) return;
-    builder.wqe().immediate = immediate;
-    builder.wqe().rdma = rdma;
+    qp.sends.wqe().immediate = immediate;
+    qp.sends.wqe().rdma = rdma;
 }
 
 void start(ibv_qp_ex* verbs) {
     Qp& qp = ours<Qp>(verbs);
-    qp.send_lock.lock();
-    qp.batch_error = SendBuilder(qp).check_state();
+    qp.batch_error = start_sends(qp);
 }
 
 void abort(ibv_qp_ex* verbs) {
     Qp& qp = ours<Qp>(verbs);
-    qp.drafted = qp.posted;
+    qp.sends.abandon_batch();
     qp.send_lock.unlock();
 }
 
 int complete(ibv_qp_ex* verbs) {
     Qp& qp = ours<Qp>(verbs);
-    const int error = qp.batch_error;
-    if (error) qp.drafted = qp.posted;
-    SendBuilder(qp).publish_and_unlock();
+    const int error = qp.owner->is_dead() ? EIO : qp.batch_error;
+    if (error) qp.sends.abandon_batch();
+    finish_sends(qp);
     return error;
 }
 
-void set_sges(ibv_qp_ex* qp, size_t count, const ibv_sge* sges) {
-    amend(qp, [&](const SendBuilder& builder) { return builder.set_sges({sges, count}); });
+void set_sges(ibv_qp_ex* verbs, size_t count, const ibv_sge* sges) {
+    amend(verbs, [&](Qp& qp) { return qp.sends.set_sges({sges, count}); });
 }
 
-void set_inline(ibv_qp_ex* qp, size_t count, const ibv_data_buf* buffers) {
-    amend(qp, [&](const SendBuilder& builder) {
-        return builder.set_inline(std::span(buffers, count));
-    });
+void set_inline(ibv_qp_ex* verbs, size_t count, const ibv_data_buf* buffers) {
+    amend(verbs, [&](Qp& qp) { return qp.sends.set_inline(std::span(buffers, count)); });
 }
 
 }  // namespace
@@ -84,9 +80,7 @@ void add_extended_ops(Qp& qp) {
     };
     qp.wr_bind_mw = [](Ex ex, ibv_mw* window, uint32_t key, const ibv_mw_bind_info* info) {
         begin(ex, IBV_WR_BIND_MW);
-        amend(ex, [&](const SendBuilder& builder) {
-            return builder.set_bind(window, key, *info, IBV_MW_TYPE_2);
-        });
+        amend(ex, [&](Qp& own) { return own.sends.set_bind(window, key, *info); });
     };
 
     qp.wr_set_sge_list = set_sges;
@@ -100,12 +94,11 @@ void add_extended_ops(Qp& qp) {
         set_inline(ex, 1, &buffer);
     };
     qp.wr_set_ud_addr = [](Ex ex, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
-        amend(ex,
-              [&](const SendBuilder& builder) { return builder.set_destination(ah, qpn, qkey); });
+        amend(ex, [&](Qp& own) { return set_destination(own, ah, qpn, qkey); });
     };
     qp.wr_set_xrc_srqn = [](Ex ex, uint32_t number) {
-        amend(ex, [&](const SendBuilder& builder) {
-            builder.wqe().srq_number = number;
+        amend(ex, [&](Qp& own) {
+            own.sends.wqe().srq_number = number;
             return 0;
         });
     };

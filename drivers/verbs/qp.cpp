@@ -14,9 +14,31 @@ void for_each_cq(Qp& qp, Visit visit) {
         visit(ours<Cq>(qp.qp_base.recv_cq));
 }
 
-// As on hardware, a QP that is reset or destroyed takes its unpolled completions with it.
-void discard_completions(Qp& qp) {
-    for_each_cq(qp, [&](Cq& cq) { cq.discard(qp.qp_base.qp_num); });
+// A bit for each ibv_wr_opcode that the type has.
+uint32_t opcodes_of(ibv_qp_type type) {
+    constexpr uint32_t kDatagram = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
+    constexpr uint32_t kConnected = kDatagram | 1 << IBV_WR_RDMA_WRITE |
+                                    1 << IBV_WR_RDMA_WRITE_WITH_IMM | 1 << IBV_WR_LOCAL_INV |
+                                    1 << IBV_WR_BIND_MW;
+    constexpr uint32_t kReliable = kConnected | 1 << IBV_WR_RDMA_READ |
+                                   1 << IBV_WR_ATOMIC_CMP_AND_SWP |
+                                   1 << IBV_WR_ATOMIC_FETCH_AND_ADD | 1 << IBV_WR_SEND_WITH_INV;
+    if (type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND) return kReliable;
+    if (type == IBV_QPT_UC) return kConnected;
+    return type == IBV_QPT_UD ? kDatagram : 0;
+}
+
+void open_queues(Qp& qp, const ibv_qp_cap& asked, const abi::CreateQp::Reply& reply) {
+    Context& context = *qp.owner;
+    const ibv_qp_cap& granted = reply.capacities;
+    qp.sends.open(context, reply.qpn, context.map(reply.send_queue), asked, granted);
+    qp.receives.open(context, ReceiveRing<Context>::Kind::of_a_qp,
+                     {asked.max_recv_sge, granted.max_recv_sge});
+    qp.receives.adopt(context.map(reply.receive_queue), {asked.max_recv_wr, granted.max_recv_wr});
+    for (const auto size :
+         {&ibv_qp_cap::max_send_wr, &ibv_qp_cap::max_recv_wr, &ibv_qp_cap::max_send_sge,
+          &ibv_qp_cap::max_recv_sge, &ibv_qp_cap::max_inline_data})
+        qp.capacities.*size = reported(asked.*size, granted.*size);
 }
 
 void check_request(Context& context, const ibv_qp_init_attr_ex& wanted) {
@@ -39,7 +61,6 @@ std::unique_ptr<Qp> new_qp(Context& context, void* qp_context, ibv_qp_type type)
     qp->qp_base.context = &context.context;
     qp->qp_base.qp_context = qp_context;
     qp->qp_base.qp_type = type;
-    qp->opcodes = opcodes_of(type);
     return qp;
 }
 
@@ -61,31 +82,26 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
             base.recv_cq = wanted->recv_cq;
             base.srq = wanted->srq;
         }
-        const auto reply = context.call(
-            abi::CreateQp{wanted->qp_type, context.handle_of(pd),
-                          xrcd ? ours<Xrcd>(xrcd).handle : 0, context.handle_of(base.send_cq),
-                          context.handle_of(base.recv_cq), context.handle_of(base.srq), wanted->cap,
-                          wanted->sq_sig_all != 0, reinterpret_cast<uint64_t>(qp.get())});
+        const bool extended = wanted->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        const auto reply = context.call(abi::CreateQp{
+            wanted->qp_type, context.handle_of(pd), xrcd ? ours<Xrcd>(xrcd).handle : 0,
+            context.handle_of(base.send_cq), context.handle_of(base.recv_cq),
+            context.handle_of(base.srq), wanted->cap, wanted->sq_sig_all != 0,
+            reinterpret_cast<uint64_t>(qp.get()), extended ? wanted->send_ops_flags : 0});
 
         qp->pd_use = use(base.pd);
         base.handle = reply.handle;
         base.qp_num = reply.qpn;
         qp->worker = reply.worker;
-        qp->capacities = wanted->cap = reply.capacities;
         qp->signals_all = wanted->sq_sig_all;
-        qp->sends = context.map(reply.send_queue);
-        qp->wr_ids = std::make_unique_for_overwrite<uint64_t[]>(reply.send_queue.capacity);
-        qp->receives.ring = context.map(reply.receive_queue);
-        qp->receives.max_sge = reply.capacities.max_recv_sge;
-        if (wanted->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) add_extended_ops(*qp);
+        open_queues(*qp, wanted->cap, reply);
+        wanted->cap = qp->capacities;
+        if (extended) add_extended_ops(*qp);
         if (pd && ours<Pd>(pd).thread_domain) {
             qp->send_lock.disable();
-            qp->receives.lock.disable();
+            qp->receive_lock.disable();
         }
-        for_each_cq(*qp, [&](Cq& cq) {
-            const std::scoped_lock lock(cq.lock);
-            cq.qps.insert(qp.get());
-        });
+        for_each_cq(*qp, [&](Cq& cq) { cq.attach(*qp); });
         return &qp.release()->qp_base;
     });
 }
@@ -105,6 +121,7 @@ ibv_qp* open_qp(ibv_context* verbs, ibv_qp_open_attr* wanted) {
                                  .handle;
         qp->qp_base.qp_num = wanted->qp_num;
         qp->qp_base.state = IBV_QPS_UNKNOWN;
+        open_queues(*qp, {}, {.qpn = wanted->qp_num});
         return &qp.release()->qp_base;
     });
 }
@@ -147,24 +164,25 @@ UROCE_VERB int ibv_modify_qp(ibv_qp* verbs, ibv_qp_attr* attributes, int mask) {
         std::memcpy(
             &request.attributes, attributes,
             mask & IBV_QP_RATE_LIMIT ? sizeof *attributes : offsetof(ibv_qp_attr, rate_limit));
-        qp.owner->call(request);
+        const std::scoped_lock lock(qp.state_lock);
+        const abi::ModifyQp::Reply progress = qp.owner->call(request);
         if (!(mask & IBV_QP_STATE)) return;
-        verbs->state = attributes->qp_state;
-        if (verbs->state != IBV_QPS_RESET) return;
-        discard_completions(qp);
-        qp.sends_freed = qp.posted = qp.drafted = 0;
-        qp.receives.freed = qp.receives.produced = 0;
+        qp.set_state(attributes->qp_state);
+        if (attributes->qp_state != IBV_QPS_RESET) return;
+        qp.was_reset = true;
+        for_each_cq(qp, [&](Cq& cq) { cq.reset(qp, progress); });
     });
 }
 
 UROCE_VERB int ibv_query_qp(ibv_qp* verbs, ibv_qp_attr* attributes, int mask,
                             ibv_qp_init_attr* created) {
     return status_of([&] {
-        const Qp& qp = ours<Qp>(verbs);
+        Qp& qp = ours<Qp>(verbs);
+        const std::scoped_lock lock(qp.state_lock);
         ibv_qp_attr found = qp.owner->call(abi::QueryQp{verbs->handle});
         found.cap = qp.capacities;
         *attributes = found;
-        if (mask & IBV_QP_STATE) verbs->state = found.qp_state;
+        if (mask & IBV_QP_STATE) qp.set_state(found.qp_state);
         *created = {verbs->qp_context, verbs->send_cq, verbs->recv_cq, verbs->srq,
                     qp.capacities,     verbs->qp_type, qp.signals_all};
     });
@@ -181,11 +199,7 @@ UROCE_VERB int ibv_destroy_qp(ibv_qp* verbs) {
     return status_of([&] {
         Qp& qp = ours<Qp>(verbs);
         const abi::Destroy::Reply read = qp.owner->destroy(verbs->handle);
-        discard_completions(qp);
-        for_each_cq(qp, [&](Cq& cq) {
-            const std::scoped_lock lock(cq.lock);
-            cq.qps.erase(&qp);
-        });
+        for_each_cq(qp, [&](Cq& cq) { cq.detach(qp, read.completions); });
         await_acknowledgements(verbs->mutex, verbs->cond, verbs->events_completed,
                                read.async_events);
         delete &qp;

@@ -3,9 +3,10 @@
 namespace uroce::verbs {
 namespace {
 
-void adopt(Srq& srq, const abi::CreateSrq::Reply& reply) {
-    srq.receives.ring = Context::of(srq.context).map(reply.ring);
-    srq.receives.max_sge = reply.attributes.max_sge;
+void adopt(Srq& srq, uint32_t asked, const abi::CreateSrq::Reply& reply) {
+    const uint32_t granted = reply.attributes.max_wr;
+    srq.receives.adopt(Context::of(srq.context).map(reply.ring), {asked, granted});
+    srq.size.max_wr = reported(asked, granted);
 }
 
 ibv_srq* create_srq(ibv_context* verbs, ibv_srq_init_attr_ex* wanted) {
@@ -31,9 +32,12 @@ ibv_srq* create_srq(ibv_context* verbs, ibv_srq_init_attr_ex* wanted) {
         srq->pd = wanted->pd;
         srq->handle = reply.handle;
         if (xrc) srq->number = reply.number;
-        adopt(*srq, reply);
-        wanted->attr.max_wr = reply.attributes.max_wr;
-        wanted->attr.max_sge = reply.attributes.max_sge;
+        srq->receives.open(context, ReceiveRing<Context>::Kind::shared,
+                           {wanted->attr.max_sge, reply.attributes.max_sge});
+        srq->size.max_sge = reported(wanted->attr.max_sge, reply.attributes.max_sge);
+        adopt(*srq, wanted->attr.max_wr, reply);
+        wanted->attr.max_wr = srq->size.max_wr;
+        wanted->attr.max_sge = srq->size.max_sge;
         return srq.release();
     });
 }
@@ -60,18 +64,24 @@ UROCE_VERB ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
 UROCE_VERB int ibv_modify_srq(ibv_srq* verbs, ibv_srq_attr* attributes, int mask) {
     return status_of([&] {
         Srq& srq = ours<Srq>(verbs);
-        const std::scoped_lock lock(srq.receives.lock);
+        // Only a resize has to hold up posts.
+        std::unique_lock lock(srq.lock, std::defer_lock);
+        if (mask & IBV_SRQ_MAX_WR) lock.lock();
         const auto reply =
             Context::of(srq.context)
                 .call(abi::ModifySrq{srq.handle, static_cast<uint32_t>(mask), *attributes});
-        adopt(srq, reply);
-        if (mask & IBV_SRQ_MAX_WR) attributes->max_wr = reply.attributes.max_wr;
+        if (!lock) return;
+        adopt(srq, attributes->max_wr, reply);
+        attributes->max_wr = srq.size.max_wr;
     });
 }
 
-UROCE_VERB int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* attributes) {
+UROCE_VERB int ibv_query_srq(ibv_srq* verbs, ibv_srq_attr* attributes) {
     return status_of([&] {
-        *attributes = Context::of(srq->context).call(abi::ModifySrq{srq->handle}).attributes;
+        Srq& srq = ours<Srq>(verbs);
+        const auto reply = Context::of(srq.context).call(abi::ModifySrq{srq.handle});
+        const std::scoped_lock lock(srq.lock);
+        *attributes = {srq.size.max_wr, srq.size.max_sge, reply.attributes.srq_limit};
     });
 }
 

@@ -8,8 +8,9 @@ executable('verbs-features',
     'verbs_features/device.cpp',
     'verbs_features/main.cpp',
     'verbs_features/memory.cpp',
+    'verbs_features/posting.cpp',
     'verbs_features/queues.cpp',
-    dependencies: [base, ibverbs],
+    dependencies: [base, ibverbs, threads],
     override_options: ['optimization=0'],
 )
 foreach name, sanitizer : {'verbs-processes': [], 'verbs-processes-asan': ['-fsanitize=address']}
@@ -51,4 +52,5 @@ executable('trust-check', 'trust_check/main.cpp', dependencies: [abi, ibverbs, r
     override_options: 'optimization=1')
 executable('deny-calls', 'deny_calls.cpp',
     override_options: ['optimization=0', 'b_sanitize=none'])
+shared_module('no-worker-memory', 'no_worker_memory.cpp', name_prefix: '')
 shared_module('few-mbufs', 'few_mbufs.cpp', name_prefix: '', dependencies: dependency('dl'))

@@ -41,6 +41,13 @@ struct Scene {
         connect(a.get(), {gid, b->qp_num}, of_a);
         connect(b.get(), {gid, a->qp_num}, of_b);
     }
+    // It asks for two entries, and holds three.
+    void use_small_cq() {
+        Cq small = create_cq(context.get(), 2);
+        a = create_qp(pd.get(), small.get(), IBV_QPT_RC, {256, 1, 1, 1});
+        cq_a = std::move(small);
+        link();
+    }
     void link_datagrams() {
         use(IBV_QPT_UD);
         link();
@@ -176,14 +183,45 @@ Mistakes with_transitions() {
 
 Mistakes with_posting() {
     return {
-        {"send-before-rts", [](Scene& s) { refused(s.post()); }},
+        {"send-before-rts", [](Scene& s) { must(s.post(), "post a send"); s.link(); completes(s.cq_a, IBV_WC_SUCCESS); }},
+        {"receive-in-reset", [](Scene& s) {
+            must(s.receive(512, s.remote->lkey), "post a receive");
+            s.link(); s.post(IBV_WR_SEND, IBV_WC_SUCCESS); completes(s.cq_b, IBV_WC_SUCCESS); }},
+        {"send-after-reset", [](Scene& s) {
+            s.link(); must(s.modify(IBV_QPS_RESET, IBV_QP_STATE), "reset a QP"); refused(s.post()); }},
+        {"unknown-opcode", [](Scene& s) { s.link(); s.request.opcode = IBV_WR_ATOMIC_WRITE; refused(s.post()); }},
+        {"write-on-ud", [](Scene& s) { s.link_datagrams(); s.post(IBV_WR_RDMA_WRITE, IBV_WC_LOC_QP_OP_ERR); }},
+        {"handle-of-other-pd", [](Scene& s) {
+            s.link_datagrams(); s.ah = create_ah(s.other_pd.get(), s.gid); s.request.wr.ud.ah = s.ah.get();
+            s.send_and_await_verdict(); }},
+        {"spare-send-slots", [](Scene& s) {
+            s.a = create_qp(s.pd.get(), s.cq_a.get(), IBV_QPT_RC, {3, 1, 1, 1}); s.link();
+            for (int i = 0; i < 4; ++i) must(s.post(), "post a send");
+            refused(s.post(), ENOMEM); }},
+        {"spare-receive-slots", [](Scene& s) {
+            s.b = create_qp(s.pd.get(), s.cq_b.get(), IBV_QPT_RC, {1, 1, 1, 1}); s.link();
+            for (int i = 0; i < 4; ++i) must(s.receive(8, s.remote->lkey), "post a receive");
+            refused(s.receive(8, s.remote->lkey), ENOMEM); }},
+        {"spare-srq-slots", [](Scene& s) {
+            s.srq = create_srq(s.pd.get(), 4);
+            ibv_recv_wr wr{}; ibv_recv_wr* bad = nullptr;
+            for (int i = 0; i < 7; ++i) must(ibv_post_srq_recv(s.srq.get(), &wr, &bad), "post a receive");
+            refused(ibv_post_srq_recv(s.srq.get(), &wr, &bad), ENOMEM); }},
+        {"spare-cq-entries", [](Scene& s) {
+            s.use_small_cq(); s.request.opcode = IBV_WR_SEND; s.sge.length = 8;
+            for (int i = 0; i < 3; ++i) must(s.post(), "post a send");
+            must(s.modify(IBV_QPS_ERR, IBV_QP_STATE), "flush a QP");
+            for (int i = 0; i < 3; ++i) completes(s.cq_a, IBV_WC_WR_FLUSH_ERR); }},
+        {"spare-inline-bytes", [](Scene& s) {
+            s.a = create_qp(s.pd.get(), s.cq_a.get(), IBV_QPT_RC, {1, 1, 1, 1, 0}); s.link();
+            s.sge.length = 60; s.request.send_flags |= IBV_SEND_INLINE; s.post(IBV_WR_RDMA_WRITE, IBV_WC_SUCCESS); }},
         {"too-many-sges", [](Scene& s) {
             std::vector list(20, s.sge);
             s.link(); s.request.sg_list = list.data(); s.request.num_sge = 20; refused(s.post()); }},
         {"too-much-inline", [](Scene& s) {
             s.link(); s.sge.length = 5000; s.request.send_flags |= IBV_SEND_INLINE; refused(s.post()); }},
         {"read-on-uc", [](Scene& s) {
-            s.use(IBV_QPT_UC); s.link(); s.request.opcode = IBV_WR_RDMA_READ; refused(s.post()); }},
+            s.use(IBV_QPT_UC); s.link(); s.post(IBV_WR_RDMA_READ, IBV_WC_LOC_QP_OP_ERR); }},
         {"never-signaled", [](Scene& s) {
             s.link(); s.request.send_flags = 0;
             for (int i = 0; i < 16; ++i) must(s.post(), "post a send");
@@ -195,11 +233,8 @@ Mistakes with_posting() {
             s.link(); refused(s.receive(8, s.remote->lkey)); }},
         {"no-address-handle", [](Scene& s) { s.link_datagrams(); s.request.wr.ud.ah = nullptr; refused(s.post()); }},
         {"cq-overrun", [](Scene& s) {
-            Cq small = create_cq(s.context.get(), 2);
-            s.a = create_qp(s.pd.get(), small.get(), IBV_QPT_RC, {256, 1, 1, 1});
-            s.cq_a = std::move(small);
-            s.link();
-            for (int i = 0; i <= s.cq_a->cqe; ++i) must(s.post(), "post a send");
+            s.use_small_cq();
+            for (int i = 0; i < 4; ++i) must(s.post(), "post a send");
             s.await_event(IBV_EVENT_CQ_ERR); }},
     };
 }
@@ -230,7 +265,18 @@ Mistakes with_memory() {
             s.post(IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WC_REM_INV_REQ_ERR); }},
         {"short-atomic", [](Scene& s) {
             s.link(); s.sge.length = 4; s.request.wr.atomic = {Scene::address(s.remote), 1, 0, s.remote->rkey};
+            s.post(IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WC_SUCCESS); }},
+        {"atomic-without-result", [](Scene& s) {
+            s.link(); s.sge.length = 0; s.request.wr.atomic = {Scene::address(s.remote), 1, 0, s.remote->rkey};
             s.post(IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WC_LOC_LEN_ERR); }},
+        {"immediate-with-wrong-rkey", [](Scene& s) {
+            s.link(); s.receive(8, s.remote->lkey); s.request.wr.rdma.rkey = 0xbad00;
+            s.post(IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WC_REM_ACCESS_ERR); completes(s.cq_b, IBV_WC_LOC_ACCESS_ERR); }},
+        {"empty-bind", [](Scene& s) {
+            s.link(); s.replace_remote(s.pd.get(), kAllAccess | IBV_ACCESS_MW_BIND);
+            ibv_mw* window = must(ibv_alloc_mw(s.pd.get(), IBV_MW_TYPE_2), "allocate a window");
+            s.request.bind_mw = {window, ibv_inc_rkey(window->rkey), {s.remote.get(), Scene::address(s.remote), 0}};
+            s.post(IBV_WR_BIND_MW, IBV_WC_MW_BIND_ERR); ibv_dealloc_mw(window); }},
         {"short-receive", [](Scene& s) {
             s.link(); s.receive(100, s.remote->lkey); s.post(IBV_WR_SEND, IBV_WC_REM_INV_REQ_ERR);
             completes(s.cq_b, IBV_WC_LOC_LEN_ERR); }},

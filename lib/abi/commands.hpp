@@ -323,6 +323,7 @@ struct Destroy {
         // How many events the program has read, and so must acknowledge.
         uint32_t async_events;
         uint32_t completion_events;
+        CompletionCounts completions;  // of a QP
     };
 };
 
@@ -403,7 +404,7 @@ struct CreateCq {
     uint64_t cookie;
     struct Reply {
         Handle handle;
-        uint32_t entries;
+        uint32_t entries;  // that may wait in each ring, which can have more slots
         CqLayout layout;
     };
 };
@@ -451,6 +452,7 @@ struct CreateQp {
     ibv_qp_cap capacities;
     uint8_t signal_all;
     uint64_t cookie;
+    uint64_t send_ops;  // ibv_qp_create_send_ops_flags
     struct Reply {
         Handle handle;
         uint32_t qpn;
@@ -470,10 +472,15 @@ struct OpenQp {
     uint64_t cookie;
 };
 
-// A move to RESET empties both queues and sets their indices to 0.
+// A move to RESET skips what has been posted. The indices run on, so a thread may post meanwhile.
 struct ModifyQp {
     static constexpr Op kOp = Op::modify_qp;
-    using Reply = Empty;
+    struct Reply {
+        // The indices before which the worker has finished with the two queues.
+        uint32_t sends_retired;
+        uint32_t receives_taken;
+        CompletionCounts completions;
+    };
     Handle qp;
     uint32_t mask;
     ibv_qp_attr attributes;

@@ -27,6 +27,7 @@ struct Location {
 struct RingHeader {
     alignas(kCacheLine) std::atomic<uint32_t> produced;
     // A program ignores it in a QP's own queues, whose slots come free as it polls completions.
+    // In a CQ it includes the entries that a destroyed QP has left in the ring.
     alignas(kCacheLine) std::atomic<uint32_t> consumed;
     // While set, whoever posts to this work queue must ring the doorbell.
     alignas(kCacheLine) std::atomic<uint32_t> doorbell_wanted;
@@ -187,7 +188,7 @@ struct [[gnu::packed]] ScatterTarget {
 
 struct alignas(kCacheLine) Cqe {
     uint64_t wr_id;      // with kCqeSend, the send queue index instead
-    uint64_t qp_cookie;  // unless the entry is for a receive from an SRQ
+    uint64_t qp_cookie;  // 0 for a receive from an XRC SRQ
     uint64_t timestamp;  // CLOCK_MONOTONIC, in nanoseconds
     uint32_t byte_len;
     uint32_t immediate;  // or the invalidated key
@@ -209,10 +210,17 @@ struct alignas(kCacheLine) Cqe {
 };
 static_assert(sizeof(Cqe) == 2 * kCacheLine);
 
+// How many entries a QP has put in its CQs since it was created.
+struct CompletionCounts {
+    uint32_t sends;
+    uint32_t receives;
+};
+
 enum class Armed : uint32_t { no, solicited, any };
 
 struct CqHeader {
-    // The program raises it; the worker that sends the event resets it.
+    // The program raises it; the worker that sends the event resets it. If entries are waiting
+    // already, the program also rings the doorbell of the QP that one of them names.
     alignas(kCacheLine) std::atomic<Armed> armed;
 };
 

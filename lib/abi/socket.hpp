@@ -24,7 +24,8 @@ inline constexpr size_t kMaxDescriptors = 20;
 // Set by `uroce run`.
 inline constexpr const char* kSocketVariable = "UROCE_SOCKET";
 inline constexpr const char* kDeviceVariable = "UROCE_DEVICE";
-inline constexpr const char* kRunVariable = "UROCE_RUN";  // in decimal; see Follow
+inline constexpr const char* kRunVariable = "UROCE_RUN";        // in decimal; see Follow
+inline constexpr const char* kStrictVariable = "UROCE_STRICT";  // 1 under --strict
 // "SOCKET=OTHER": a process that is no longer root reaches the daemon of SOCKET at OTHER.
 inline constexpr const char* kGuestVariable = "UROCE_GUEST_SOCKET";
 

@@ -19,6 +19,7 @@ control = declare_dependency(
         'qp_commands.cpp',
         'queue_commands.cpp',
         'queue_pair.cpp',
+        'queue_sizes.cpp',
         'reserve.cpp',
         'server.cpp',
         'session.cpp',

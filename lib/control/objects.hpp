@@ -51,12 +51,16 @@ public:
     void retire(abi::Destroy::Reply& reply) override;
 
 private:
-    std::vector<SharedRing> make_rings(uint32_t entries) const;
+    using Depth = transport::CompletionQueue::Depth;
+
+    Depth grant(uint32_t entries) const;
+    std::vector<SharedRing> make_rings(Depth depth) const;
 
     Context& context_;
     const std::shared_ptr<Channel> channel_;
     EventSource async_events_;
     std::optional<EventSource> completion_events_;
+    Depth depth_;
     std::vector<SharedRing> rings_;
     Arena::Block header_;
     transport::CompletionQueue queue_;
@@ -77,12 +81,13 @@ public:
     const unsigned worker;
 
 private:
+    ibv_srq_attr grant(const ibv_srq_attr& asked) const;
     SharedRing make_ring(uint32_t entries) const;
 
     Context& context_;
     const std::shared_ptr<Pd> pd_;
     const std::shared_ptr<Cq> cq_;
-    const uint32_t max_sge_;
+    ibv_srq_attr size_;
     EventSource async_events_;
     SharedRing ring_;
     transport::ReceiveQueue queue_;
@@ -91,9 +96,5 @@ private:
 // Throws EINVAL if a program's number is too large.
 void check_at_most(std::string_view name, uint64_t value, std::string_view limit_name,
                    uint64_t limit);
-
-constexpr uint32_t receive_stride(uint32_t sges) {
-    return sizeof(abi::ReceiveWqe) + sges * sizeof(ibv_sge);
-}
 
 }  // namespace uroce::control

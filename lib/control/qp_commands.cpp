@@ -4,14 +4,12 @@
 #include "control/commands.hpp"
 #include "control/objects.hpp"
 #include "control/queue_pair.hpp"
+#include "control/queue_sizes.hpp"
 
 namespace uroce::control {
 namespace {
 
 using namespace std::chrono_literals;
-
-// Room in every send slot for a small payload, which spares the worker a system call.
-constexpr uint32_t kSmallestSendStride = 5 * abi::kCacheLine;
 
 // Hardware copies an address into the work request, so a program may destroy its handle as soon as
 // it has posted. Ours stays in the table for the sends that are still queued.
@@ -29,6 +27,7 @@ struct QpHandle : Object {
     void retire(abi::Destroy::Reply& reply) override {
         EndingQps qps;
         abandon(qps);
+        if (!qps.empty()) reply.completions = qps.front()->end();
         qps.clear();
         reply.async_events = events.close();
     }
@@ -84,16 +83,11 @@ void add_send_queue(Context& context, QpHandle& qp, const abi::CreateQp& request
                                             wanted.max_inline_data, limits.max_inline_data));
     }
 
-    granted.max_send_sge = std::max(wanted.max_send_sge, 1U);
-    const size_t body =
-        std::max<size_t>(granted.max_send_sge * sizeof(ibv_sge), wanted.max_inline_data);
-    const uint32_t lines = (sizeof(abi::SendWqe) + body - 1) / abi::kCacheLine + 1;
-    const uint32_t stride = std::max<uint32_t>(lines * abi::kCacheLine, kSmallestSendStride);
+    grant_send_queue(granted, wanted, static_cast<ibv_qp_type>(request.type), request.send_ops,
+                     limits);
     qp.pd = context.get<Pd>(request.pd);
     qp.send_cq = context.get<Cq>(request.send_cq);
-    qp.send_queue = {context.arena, wanted.max_send_wr, stride};
-    granted.max_send_wr = qp.send_queue.layout.capacity;
-    granted.max_inline_data = std::min(stride - sizeof(abi::SendWqe), limits.max_inline_data);
+    qp.send_queue = {context.arena, granted.max_send_wr, send_stride(granted)};
 }
 
 void add_receive_queue(Context& context, QpHandle& qp, const abi::CreateQp& request,
@@ -107,9 +101,8 @@ void add_receive_queue(Context& context, QpHandle& qp, const abi::CreateQp& requ
     const fault::Limits limits = context.device.limits();
     check_at_most("max_recv_wr", wanted.max_recv_wr, "max_qp_wr", limits.max_qp_wr);
     check_at_most("max_recv_sge", wanted.max_recv_sge, "max_sge", limits.max_sge);
-    granted.max_recv_sge = std::max(wanted.max_recv_sge, 1U);
-    qp.receive_queue = {context.arena, wanted.max_recv_wr, receive_stride(granted.max_recv_sge)};
-    granted.max_recv_wr = qp.receive_queue.layout.capacity;
+    grant_receive_queue(granted, wanted, limits);
+    qp.receive_queue = {context.arena, granted.max_recv_wr, receive_stride(granted.max_recv_sge)};
 }
 
 QueuePair& pair_of(Call& call, abi::Handle handle) {
@@ -148,7 +141,8 @@ abi::CreateQp::Reply handle(Call& call, const abi::CreateQp& request) {
         .srq = qp->srq ? &qp->srq->queue() : nullptr,
         .xrc_domain = qp->xrcd ? qp->xrcd->domain.get() : nullptr,
         .send_cq = qp->send_cq ? &qp->send_cq->queue() : nullptr,
-        .receive_cq = qp->receive_cq ? &qp->receive_cq->queue() : nullptr};
+        .receive_cq = qp->receive_cq ? &qp->receive_cq->queue() : nullptr,
+        .process = context.account.get()};
     qp->pair = std::make_shared<QueuePair>(context.device, worker, setup,
                                            QueuePair::Listener{&qp->events, context.owner});
     const uint32_t qpn = qp->pair->qp.number;
@@ -170,9 +164,8 @@ abi::Created handle(Call& call, const abi::OpenQp& request) {
     return {handle};
 }
 
-abi::Empty handle(Call& call, const abi::ModifyQp& request) {
-    pair_of(call, request.qp).modify(request.attributes, request.mask);
-    return {};
+abi::ModifyQp::Reply handle(Call& call, const abi::ModifyQp& request) {
+    return pair_of(call, request.qp).modify(request.attributes, request.mask);
 }
 
 ibv_qp_attr handle(Call& call, const abi::QueryQp& request) {
@@ -196,8 +189,8 @@ abi::Keyed handle(Call& call, const abi::CreateAh& request) {
     if (path.next_hop->target == 0) throw Unresolved{path};
 
     auto& table = context.device.tables().address_handles;
-    ah->entry = std::make_shared<transport::AddressHandle>(
-        transport::AddressHandle{table.next_number(), ah->pd->id, std::move(path)});
+    ah->entry = std::make_shared<transport::AddressHandle>(transport::AddressHandle{
+        table.next_number(), ah->pd->id, std::move(path), context.account.get()});
     const abi::Handle handle = context.add(ah);
     table.insert(*ah->entry);
     return {handle, ah->entry->number};

@@ -6,6 +6,8 @@
 
 #include "control/commands.hpp"
 #include "control/objects.hpp"
+#include "control/queue_sizes.hpp"
+#include "transport/best_effort.hpp"
 
 namespace uroce::control {
 namespace {
@@ -14,6 +16,10 @@ std::vector<abi::Ring> views_of(const std::vector<SharedRing>& rings) {
     std::vector<abi::Ring> views;
     std::ranges::transform(rings, std::back_inserter(views), &SharedRing::view);
     return views;
+}
+
+transport::RaiseEvent raise_on(EventSource& source) {
+    return [&source](ibv_event_type event) { transport::best_effort([&] { source.post(event); }); };
 }
 
 std::shared_ptr<XrcDomain> open_domain(Context& context, Fd file, int flags) {
@@ -48,52 +54,65 @@ Cq::Cq(Context& context, const abi::CreateCq& request)
       context_(context),
       channel_(context.get_if_set<Channel>(request.channel)),
       async_events_(context.async_events, request.cookie),
-      rings_(make_rings(request.entries)),
+      depth_(grant(request.entries)),
+      rings_(make_rings(depth_)),
       header_(context.arena, sizeof(abi::CqHeader)),
-      queue_(*reinterpret_cast<abi::CqHeader*>(header_.data()), views_of(rings_),
-             channel_ ? [this] { completion_events_->post(0); } : std::function<void()>(),
-             [this](ibv_event_type event) {
-                 context_.device.services.explanations.add(
-                     context_.owner, abi::Blame::program,
-                     fmt::format("a CQ overran: all its {} entries were waiting to be polled",
-                                 rings_[0].layout.capacity));
-                 async_events_.post(event);
+      queue_(*reinterpret_cast<abi::CqHeader*>(header_.data()), views_of(rings_), depth_,
+             channel_ ? [this] { transport::best_effort([&] { completion_events_->post(0); }); }
+                      : std::function<void()>(),
+             raise_on(async_events_), [&context](abi::Blame blame, std::string text) {
+                 context.device.services.explanations.add(context.owner, blame, std::move(text));
              }) {
     if (channel_) completion_events_.emplace(channel_->events, request.cookie);
 }
 
-std::vector<SharedRing> Cq::make_rings(uint32_t entries) const {
+Cq::Depth Cq::grant(uint32_t entries) const {
+    const fault::Limits limits = context_.device.limits();
     if (entries == 0) fail(EINVAL, "cqe is 0");
-    check_at_most("cqe", entries, "max_cqe", context_.device.limits().max_cqe);
+    check_at_most("cqe", entries, "max_cqe", limits.max_cqe);
+    return {entries, grant_cq_entries(entries, limits)};
+}
+
+std::vector<SharedRing> Cq::make_rings(Depth depth) const {
     std::vector<SharedRing> rings;
     while (rings.size() < context_.device.services.workers.size())
-        rings.emplace_back(context_.arena, entries, sizeof(abi::Cqe));
+        rings.emplace_back(context_.arena, cq_ring_slots(depth.granted), sizeof(abi::Cqe));
     return rings;
 }
 
 void Cq::resize(uint32_t entries) {
-    std::vector<SharedRing> rings = make_rings(entries);
+    const Depth depth = grant(entries);
+    std::vector<SharedRing> rings = make_rings(depth);
+    uint32_t most_unpolled = 0;
+    // Swaps one worker's ring, unless its entries would not fit.
+    const auto move = [&](unsigned worker, Depth to) {
+        bool fits = false;
+        context_.device.on_worker(worker, [&](transport::Engine&) {
+            const uint32_t unpolled = queue_.unpolled(worker);
+            most_unpolled = std::max(most_unpolled, unpolled);
+            fits = unpolled <= to.granted;
+            if (!fits) return;
+            queue_.move_to(worker, rings[worker].view(), to);
+            std::swap(rings[worker], rings_[worker]);
+        });
+        return fits;
+    };
     for (unsigned worker = 0; worker < rings.size(); ++worker) {
-        uint32_t unpolled = 0;
-        const auto move = [&](unsigned each) {
-            context_.device.on_worker(each, [&](transport::Engine&) {
-                if (each == worker) unpolled = queue_.unpolled(each);
-                if (each == worker && unpolled > entries) return;
-                queue_.move_to(each, rings[each].view());
-                std::swap(rings[each], rings_[each]);
-            });
-        };
-        move(worker);
-        if (unpolled <= entries) continue;
+        if (move(worker, depth)) continue;
         // Only shrinking fails, so what has moved fits where it came from.
-        for (unsigned earlier = 0; earlier < worker; ++earlier) move(earlier);
-        fail(EINVAL, "cqe is {}, but {} completions wait to be polled", entries, unpolled);
+        for (unsigned earlier = 0; earlier < worker; ++earlier) move(earlier, depth_);
+        fail(EINVAL, "cqe is {}, but {} completions wait to be polled", entries, most_unpolled);
     }
+    depth_ = depth;
+    if (most_unpolled > entries)
+        context_.device.services.explanations.add(
+            context_.owner, abi::Blame::program,
+            fmt::format("ibv_resize_cq: {} completions wait, more than the {} that were asked for",
+                        most_unpolled, entries));
 }
 
 abi::CreateCq::Reply Cq::describe(abi::Handle handle) const {
-    abi::CreateCq::Reply reply{
-        handle, std::min(rings_[0].layout.capacity, abi::kMaxCqEntries), {header_.location()}};
+    abi::CreateCq::Reply reply{handle, depth_.granted, {header_.location()}};
     std::ranges::transform(rings_, reply.layout.rings, &SharedRing::layout);
     return reply;
 }
@@ -110,11 +129,11 @@ Srq::Srq(Context& context, const abi::CreateSrq& request)
       context_(context),
       pd_(context.get<Pd>(request.pd)),
       cq_(xrcd ? context.get<Cq>(request.cq) : nullptr),
-      max_sge_(std::max(request.attributes.max_sge, 1U)),
+      size_(grant(request.attributes)),
       async_events_(context.async_events, request.cookie),
-      ring_(make_ring(request.attributes.max_wr)),
+      ring_(make_ring(size_.max_wr)),
       queue_(ring_.view(), pd_->id) {
-    queue_.raise = [this](ibv_event_type event) { async_events_.post(event); };
+    queue_.raise = raise_on(async_events_);
     if (!xrcd) return;
     queue_.xrc_domain = xrcd->domain.get();
     queue_.xrc_cq = &cq_->queue();
@@ -122,18 +141,22 @@ Srq::Srq(Context& context, const abi::CreateSrq& request)
     context.device.tables().srqs.insert(queue_);
 }
 
-SharedRing Srq::make_ring(uint32_t entries) const {
+ibv_srq_attr Srq::grant(const ibv_srq_attr& asked) const {
     const fault::Limits limits = context_.device.limits();
-    if (entries == 0) fail(EINVAL, "max_wr is 0");
-    check_at_most("max_wr", entries, "max_srq_wr", limits.max_srq_wr);
-    check_at_most("max_sge", max_sge_, "max_srq_sge", limits.max_sge);
-    return {context_.arena, entries, receive_stride(max_sge_)};
+    if (asked.max_wr == 0) fail(EINVAL, "max_wr is 0");
+    check_at_most("max_wr", asked.max_wr, "max_srq_wr", limits.max_srq_wr);
+    check_at_most("max_sge", asked.max_sge, "max_srq_sge", limits.max_sge);
+    return grant_srq(asked, limits);
+}
+
+SharedRing Srq::make_ring(uint32_t entries) const {
+    return {context_.arena, entries, receive_stride(size_.max_sge)};
 }
 
 abi::CreateSrq::Reply Srq::modify(abi::Handle handle, uint32_t mask, const ibv_srq_attr& wanted) {
     if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT)) fail(EINVAL, "mask {:#x} is unknown", mask);
-    SharedRing resized = mask & IBV_SRQ_MAX_WR ? make_ring(wanted.max_wr) : SharedRing();
-    const uint32_t size = (mask & IBV_SRQ_MAX_WR ? resized : ring_).layout.capacity;
+    const uint32_t size = mask & IBV_SRQ_MAX_WR ? grant({wanted.max_wr}).max_wr : size_.max_wr;
+    SharedRing resized = mask & IBV_SRQ_MAX_WR ? make_ring(size) : SharedRing();
     uint32_t limit = 0;
     context_.device.on_worker(worker, [&](transport::Engine&) {
         limit = mask & IBV_SRQ_LIMIT ? wanted.srq_limit : queue_.limit;
@@ -145,7 +168,8 @@ abi::CreateSrq::Reply Srq::modify(abi::Handle handle, uint32_t mask, const ibv_s
         }
         queue_.limit = limit;
     });
-    return {handle, queue_.number, {size, max_sge_, limit}, ring_.layout};
+    size_.max_wr = size;
+    return {handle, queue_.number, {size, size_.max_sge, limit}, ring_.layout};
 }
 
 void Srq::retire(abi::Destroy::Reply& reply) {

@@ -3,6 +3,7 @@
 #include "base/text.hpp"
 #include "control/commands.hpp"
 #include "control/objects.hpp"
+#include "transport/best_effort.hpp"
 #include "transport/qp_transitions.hpp"
 
 namespace uroce::control {
@@ -32,6 +33,11 @@ QueuePair::~QueuePair() {
     device.services.faults.forget(connection_);
     --device.qps_on_worker[qp.worker];
     device.qps.erase(qp.number);
+}
+
+abi::CompletionCounts QueuePair::end() {
+    stop(std::array{this});
+    return qp.progress().completions;
 }
 
 void QueuePair::end_all(EndingQps qps) {
@@ -66,7 +72,8 @@ transport::QpSetup QueuePair::completed(transport::QpSetup setup) {
 }
 
 void QueuePair::raise(ibv_event_type event) const {
-    for (const Listener& listener : listeners_) listener.events->post(event);
+    for (const Listener& listener : listeners_)
+        transport::best_effort([&] { listener.events->post(event); });
 }
 
 void QueuePair::explain(abi::Blame blame, const std::string& text) const {
@@ -84,7 +91,7 @@ void QueuePair::remove_listener(const EventSource& events) {
     });
 }
 
-void QueuePair::modify(const ibv_qp_attr& attributes, uint32_t mask) {
+abi::ModifyQp::Reply QueuePair::modify(const ibv_qp_attr& attributes, uint32_t mask) {
     // The worker checks again, but a wrong call should not wait for a neighbor first.
     transport::check_modify(qp.number, qp.type(), qp.state(), attributes, mask,
                             device.active_mtu());
@@ -99,8 +106,13 @@ void QueuePair::modify(const ibv_qp_attr& attributes, uint32_t mask) {
     const uint32_t peer = mask & IBV_QP_DEST_QPN ? attributes.dest_qp_num : connection_.peer_qpn;
     if (mask & IBV_QP_AV) change.path = resolve(attributes.ah_attr, peer);
     if (mask & IBV_QP_ALT_PATH) change.alternate_path = resolve(attributes.alt_ah_attr, peer);
-    device.on_worker(qp.worker, [&](transport::Engine& engine) { engine.modify(qp, change); });
+    abi::ModifyQp::Reply progress{};
+    device.on_worker(qp.worker, [&](transport::Engine& engine) {
+        engine.modify(qp, change);
+        progress = qp.progress();
+    });
     note_connection(change);
+    return progress;
 }
 
 addressing::Path QueuePair::resolve(const ibv_ah_attr& vector, uint32_t peer_qpn) {

@@ -22,6 +22,8 @@ public:
     QueuePair(Device& device, unsigned worker, transport::QpSetup setup, const Listener& first);
     QueuePair(const QueuePair&) = delete;
     ~QueuePair();
+    // Takes the QP from its worker, and returns how many completions it has made.
+    abi::CompletionCounts end();
     // Ends many QPs of one device in few of the workers' turns.
     static void end_all(EndingQps qps);
 
@@ -32,7 +34,7 @@ public:
     const fault::Connection* connection() const { return connection_.qpn ? &connection_ : nullptr; }
 
     // May throw Unresolved.
-    void modify(const ibv_qp_attr& attributes, uint32_t mask);
+    abi::ModifyQp::Reply modify(const ibv_qp_attr& attributes, uint32_t mask);
     ibv_qp_attr query();
     void force_error(const std::string& rule);
 

@@ -5,23 +5,34 @@
 
 #include <atomic>
 #include <functional>
+#include <string>
 #include <vector>
 
-#include "abi/rings.hpp"
+#include "abi/commands.hpp"
 
 namespace uroce::transport {
 
 // Tells an object's owner of an async event. Any worker may call it.
 using RaiseEvent = std::function<void(ibv_event_type)>;
+// Tells an object's owner why something failed, in one line.
+using Explain = std::function<void(abi::Blame, std::string)>;
 
 class CompletionQueue {
 public:
-    CompletionQueue(abi::CqHeader& header, const std::vector<abi::Ring>& ring_per_worker,
-                    std::function<void()> notify, RaiseEvent raise);
+    // Unpolled entries beyond `asked` are explained, and beyond `granted` they overrun the queue.
+    struct Depth {
+        uint32_t asked;
+        uint32_t granted;
+    };
 
-    // Both run on that worker.
+    CompletionQueue(abi::CqHeader& header, const std::vector<abi::Ring>& ring_per_worker,
+                    Depth depth, std::function<void()> notify, RaiseEvent raise, Explain explain);
+
+    // These run on that worker.
     uint32_t unpolled(unsigned worker) const;
-    void move_to(unsigned worker, abi::Ring ring);
+    void move_to(unsigned worker, abi::Ring ring, Depth depth);
+    // As a ConnectX does, sends the event for entries that came before the queue was armed.
+    void notify_of_unpolled(unsigned worker);
 
 private:
     friend class CompletionBatch;
@@ -30,19 +41,30 @@ private:
         CompletionQueue* queue = nullptr;
         abi::Ring ring;
         uint32_t produced = 0;
-        uint32_t consumed = 0;  // as last seen
+        uint32_t consumed = 0;       // as last seen
+        Depth depth;                 // once explained, `asked` is raised to `granted`
+        uint32_t solicited_end = 0;  // just past the newest solicited entry
         bool unpublished = false;
         bool solicited = false;
         Feed* next_unpublished = nullptr;
+
+        void solicit() {
+            solicited = true;
+            solicited_end = produced;
+        }
     };
 
     abi::Cqe* claim(Feed& feed);
+    [[gnu::cold]] bool take_spare_entry(Feed& feed);
     void publish(Feed& feed);
+    void notify_if_armed(bool solicited);
 
     abi::CqHeader& header_;
     std::vector<Feed> feeds_;
     std::function<void()> notify_;
     RaiseEvent raise_;
+    Explain explain_;
+    std::atomic<bool> spare_explained_ = false;
     std::atomic<bool> overrun_ = false;
 };
 

@@ -15,6 +15,11 @@ void Engine::receive(Qp& qp, const wire::Packet& packet, uint8_t gid_index) {
     qp.receive(packet, gid_index);
 }
 
+void Engine::ring(Qp& qp) {
+    qp.notify_of_unpolled();
+    make_ready(qp);
+}
+
 void Engine::commit() {
     if (!touched_) return;
     env_.dma.flush();
@@ -35,6 +40,7 @@ void Engine::commit() {
 }
 
 void Engine::draft(size_t budget) {
+    send_owed_acknowledgements();
     expire_timers();
     for (Qp* qp : std::span(watched_).first(watched_count_))
         if (!qp->ready_ && qp->has_requests()) make_ready(*qp);
@@ -102,6 +108,7 @@ void Engine::modify(Qp& qp, const Modification& change) {
 }
 
 void Engine::remove(Qp& qp) {
+    qp.responder_.silence();
     if (qp.idle_timer_.empty()) qp.idle_timer_ = timers_.extract(qp.timer_);
     if (qp.watched_) *std::ranges::find(watched_, &qp) = watched_[--watched_count_];
     if (qp.ready_) unlink_ready(qp);
@@ -148,6 +155,11 @@ void Engine::schedule_timer(Qp& qp) {
     }
     qp.idle_timer_.key() = deadline;
     qp.timer_ = timers_.insert(std::move(qp.idle_timer_));
+}
+
+void Engine::send_owed_acknowledgements() {
+    for (auto& owed = env_.owed_acknowledgements; !owed.empty() && env_.can_send(); owed.pop_back())
+        env_.frames.add(owed.back().path, owed.back().headers, 0, this);
 }
 
 void Engine::expire_timers() {

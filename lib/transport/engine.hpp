@@ -21,7 +21,7 @@ public:
 
     // The packet's frame must stay where it is until the next commit.
     void receive(Qp& qp, const wire::Packet& packet, uint8_t gid_index);
-    void ring(Qp& qp) { make_ready(qp); }
+    void ring(Qp& qp);
     // Moves the queued bytes, then shows programs their completions.
     void commit();
 
@@ -37,7 +37,7 @@ public:
     void land(Shipment& shipment);
     FrameBatch& frames() { return env_.frames; }
 
-    bool has_ready() const { return first_ready_ != nullptr; }
+    bool has_ready() const { return first_ready_ || !env_.owed_acknowledgements.empty(); }
     // Whether requests are waiting for the peer to catch up.
     bool has_backlog();
     Time next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
@@ -65,6 +65,7 @@ private:
     void unwatch(Qp& qp);
     void schedule_timer(Qp& qp);
     void expire_timers();
+    void send_owed_acknowledgements();
 
     Environment env_;
     // QPs that have something to send, served in turn.

@@ -23,6 +23,8 @@ struct AddressHandle {
     uint32_t number = 0;
     memory::PdId pd{};
     addressing::Path path;
+    // A ConnectX never looks at the PD, so any QP of the handle's process may use it.
+    const void* process = nullptr;
 };
 
 // One device's objects by number, shared by all workers.
@@ -43,6 +45,12 @@ struct PendingReceive {
     abi::Cqe* entry;
 };
 
+// An ACK or NAK that still lacked a buffer when its QP stopped answering.
+struct OwedAcknowledgement {
+    addressing::Path path;
+    wire::Headers headers;
+};
+
 // One worker's share of one device.
 struct Environment {
     Environment(const DeviceTables& tables, unsigned worker)
@@ -57,6 +65,7 @@ struct Environment {
     bool must_gather_first = false;
     CompletionBatch completions;
     std::vector<PendingReceive> pending_receives;
+    std::vector<OwedAcknowledgement> owed_acknowledgements;
     Counters counters;
     // Apart, so that routine losses can't hide a frame that will never be accepted.
     RateLimit drop_explanations;

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <utility>
 
+#include "transport/best_effort.hpp"
 #include "transport/qp_transitions.hpp"
 
 namespace uroce::transport::explain {
@@ -13,11 +15,14 @@ using abi::Blame;
 using std::string;
 using wire::Kind;
 
-template <class... Args>
-void tell(QpContext& qp, Blame blame, fmt::format_string<Args...> text, Args&&... args) {
+// A macro, so that the arguments too are built under the guard.
+#define TELL(qp, blame, ...) tell(qp, blame, [&] { return fmt::format(__VA_ARGS__); })
+
+template <class MakeText>
+void tell(QpContext& qp, Blame blame, const MakeText& text) {
     if (!qp.setup.explain) return;
-    qp.setup.explain(blame, fmt::format("QP {}: {}", qp.setup.number,
-                                        fmt::format(text, std::forward<Args>(args)...)));
+    best_effort(
+        [&] { qp.setup.explain(blame, fmt::format("QP {}: {}", qp.setup.number, text())); });
 }
 
 // Each cause once a second for a QP, so that the rest of a long message can't bury its first error.
@@ -201,73 +206,82 @@ void dropped(QpContext& qp, Counter reason, const wire::Packet& packet) {
     const bool routine =
         reason == Counter::rx_drop_stale_response || reason == Counter::duplicate_request;
     if (may_repeat(qp, reason, routine))
-        tell(qp, Blame::elsewhere, "dropped {}: {}", describe(packet),
+        TELL(qp, Blame::elsewhere, "dropped {}: {}", describe(packet),
              why_dropped(qp, reason, packet));
 }
 
 void cq_overrun(QpContext& qp) {
-    tell(qp, Blame::program, "its CQ has overrun: completions came faster than they were polled");
+    TELL(qp, Blame::program, "its CQ has overrun: completions came faster than they were polled");
 }
 
 void corrupt_send_queue(QpContext& qp) {
-    tell(qp, Blame::program, "the index of its send queue has been overwritten");
+    TELL(qp, Blame::program, "the index of its send queue has been overwritten");
 }
 
 void failing_over(QpContext& qp) {
-    tell(qp, Blame::elsewhere, "{} does not answer: migrating to the alternate path", peer(qp));
+    TELL(qp, Blame::elsewhere, "{} does not answer: migrating to the alternate path", peer(qp));
 }
 
 void bad_migration(QpContext& qp, const wire::Packet& packet) {
     const wire::Envelope& alternate = qp.alternate_path.envelope;
-    tell(qp, Blame::elsewhere, "{} asks to migrate, but the alternate path leads to {}",
+    TELL(qp, Blame::elsewhere, "{} asks to migrate, but the alternate path leads to {}",
          describe(packet), place(alternate.destination, alternate));
 }
 
 void bad_request(QpContext& qp, const Request& request, ibv_wc_status status) {
     const abi::SendWqe& wqe = request.wqe;
     if (status == IBV_WC_LOC_LEN_ERR && request.verb->kind == Kind::atomic)
-        return tell(qp, Blame::program, "an atomic needs 8 bytes for its result, not {}",
+        return TELL(qp, Blame::program, "an atomic needs 8 bytes for its result, not {}",
                     wqe.length);
     if (status == IBV_WC_LOC_LEN_ERR)
-        return tell(qp, Blame::program, "a message of {} bytes is above the limit of {}",
+        return TELL(qp, Blame::program, "a message of {} bytes is above the limit of {}",
                     wqe.length, wire::kMaxMessage);
     if (!SendQueue::offers(qp.service, wqe.opcode))
-        return tell(qp, Blame::program, "{} QPs do not offer ibv_wr_opcode {}", name_of(qp.service),
+        return TELL(qp, Blame::program, "{} QPs do not offer ibv_wr_opcode {}", name_of(qp.service),
                     wqe.opcode);
-    tell(qp, Blame::program, "{} with {} SGEs does not fit its send queue slot", describe(request),
+    TELL(qp, Blame::program, "{} with {} SGEs does not fit its send queue slot", describe(request),
          wqe.sge_count);
 }
 
 void bad_datagram(QpContext& qp, const Request& request, ibv_wc_status status) {
     if (status == IBV_WC_LOC_LEN_ERR)
-        return tell(qp, Blame::program, "UD {} is above the port's active MTU of {}",
+        return TELL(qp, Blame::program, "UD {} is above the port's active MTU of {}",
                     describe(request), qp.env.tables.active_mtu.load().bytes());
-    tell(qp, Blame::program, "UD {} has address handle {}, which is destroyed or in another PD",
+    TELL(qp, Blame::program,
+         "UD {} has address handle {}, which is destroyed or of another device or process",
          describe(request), request.wqe.datagram.ah_key);
+}
+
+void foreign_address_handle(QpContext& qp, const Request& request) {
+    if (!std::exchange(qp.foreign_handle_explained, true))
+        TELL(qp, Blame::program, "UD {} has address handle {}, which belongs to another PD",
+             describe(request), request.wqe.datagram.ah_key);
 }
 
 void bad_local_operation(QpContext& qp, const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
     const memory::KeyTable& keys = qp.env.tables.keys;
     if (wqe.opcode != IBV_WR_BIND_MW)
-        return tell(qp, Blame::program, "local invalidate {}",
+        return TELL(qp, Blame::program, "local invalidate {}",
                     keys.why_not_invalidated(qp.accessor(), wqe.immediate));
-    tell(qp, Blame::program, "bind of {} bytes at {:#x} {}", wqe.bind.length, wqe.bind.address,
+    if (binds_type_2_to_nothing(wqe))
+        return TELL(qp, Blame::program, "a type 2 window cannot be bound to 0 bytes");
+    TELL(qp, Blame::program, "bind of {} bytes at {:#x} {}", wqe.bind.length, wqe.bind.address,
          keys.why_not_bound(qp.accessor(), wqe.bind));
 }
 
 void bad_buffer(QpContext& qp, const Request& request, ScatterList list) {
     const uint32_t right = request.verb->awaits_response() ? IBV_ACCESS_LOCAL_WRITE : 0;
-    tell(qp, Blame::program, "{}: {}", describe(request), fault_in(qp, qp.accessor(), list, right));
+    TELL(qp, Blame::program, "{}: {}", describe(request), fault_in(qp, qp.accessor(), list, right));
 }
 
 void unmapped_buffer(QpContext& qp, const Request& request) {
-    tell(qp, Blame::program, "{}: its local memory was unmapped or protected while registered",
+    TELL(qp, Blame::program, "{}: its local memory was unmapped or protected while registered",
          describe(request));
 }
 
 void bad_response(QpContext& qp, const Request& request, const wire::Packet& response) {
-    tell(qp, Blame::elsewhere, "{} with {} bytes does not answer {} at path MTU {}",
+    TELL(qp, Blame::elsewhere, "{} with {} bytes does not answer {} at path MTU {}",
          describe(response), response.payload.size(), describe(request), qp.mtu().bytes());
 }
 
@@ -286,7 +300,7 @@ void nak_received(QpContext& qp, const Request& request, wire::Syndrome nak) {
                       ? "remote operational error: it could not use its own buffer"
                       : "a reserved code";
     }
-    tell(qp, blame, "{} refused {} with NAK {:#x}, {}", peer(qp), describe(request),
+    TELL(qp, blame, "{} refused {} with NAK {:#x}, {}", peer(qp), describe(request),
          static_cast<unsigned>(nak), meaning);
 }
 
@@ -296,26 +310,26 @@ void resending(QpContext& qp, Counter reason, wire::Psn from) {
     if (reason == Counter::packet_seq_err) cause = "missed a frame (sequence NAK)";
     if (reason == Counter::implied_nak_seq_err) cause = "sent a response that was lost";
     if (reason == Counter::rcvd_rnr_err) cause = "has no receive posted (RNR NAK)";
-    tell(qp, Blame::elsewhere, "resending from PSN {}: {} {}", from.value(), peer(qp), cause);
+    TELL(qp, Blame::elsewhere, "resending from PSN {}: {} {}", from.value(), peer(qp), cause);
 }
 
 void retries_exceeded(QpContext& qp, const Request& request) {
     const bool has_mac = qp.path.next_hop->target.load(std::memory_order_relaxed) != 0;
-    tell(qp, Blame::elsewhere, "retries exceeded: {} frames to {} got no answer{} ({} to QP {})",
+    TELL(qp, Blame::elsewhere, "retries exceeded: {} frames to {} got no answer{} ({} to QP {})",
          qp.attributes.retry_cnt + 1, place(qp.path.envelope.destination, qp.path.envelope),
          has_mac ? "" : ", and its MAC is unknown or the source GID is gone", describe(request),
          qp.attributes.dest_qp_num);
 }
 
 void rnr_retries_exceeded(QpContext& qp, const Request& request) {
-    tell(qp, Blame::elsewhere,
+    TELL(qp, Blame::elsewhere,
          "RNR retries exceeded: {} had no receive posted for {}, and rnr_retry is {}", peer(qp),
          describe(request), qp.attributes.rnr_retry);
 }
 
 void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expected) {
     if (may_repeat(qp, Counter::out_of_sequence, true))
-        tell(qp, Blame::elsewhere, "{} is out of sequence: PSN {} was expected", describe(packet),
+        TELL(qp, Blame::elsewhere, "{} is out of sequence: PSN {} was expected", describe(packet),
              expected.value());
 }
 
@@ -327,20 +341,22 @@ void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
     const bool completes = own_fault || verdict == Verdict::receive_too_short;
     const bool is_final = qp.is_reliable() ? verdict != Verdict::no_receive : completes;
     if (!is_final && !may_repeat(qp, verdict, qp.is_reliable())) return;
-    tell(qp, own_fault ? Blame::program : Blame::elsewhere, "{} {}: {}",
+    TELL(qp, own_fault ? Blame::program : Blame::elsewhere, "{} {}: {}",
          qp.is_reliable() || completes ? "refused" : "dropped", describe(packet),
          why_refused(qp, verdict, packet, message, receiver));
 }
 
 void revoked_read(QpContext& qp, const RemoteAccess& read, memory::PdId pd) {
-    tell(qp, Blame::elsewhere, "stopped answering {}: {}", peer(qp),
+    TELL(qp, Blame::elsewhere, "stopped answering {}: {}", peer(qp),
          denial(qp, {pd, qp.setup.number}, read));
 }
 
 void unmapped_target(QpContext& qp, wire::Psn psn, bool in_receive) {
-    tell(qp, Blame::program,
+    TELL(qp, Blame::program,
          "refused PSN {}: the memory of its {} was unmapped or protected while registered",
          psn.value(), in_receive ? "receive" : "R_Key");
 }
+
+#undef TELL
 
 }  // namespace uroce::transport::explain

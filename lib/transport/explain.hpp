@@ -20,6 +20,7 @@ enum class Verdict : uint8_t {
     misaligned,
     too_many_reads,
     access_denied,
+    immediate_denied,  // as access_denied, with a receive to report it
     cannot_invalidate,
     receive_too_short,
     receive_unreachable,
@@ -49,6 +50,7 @@ UROCE_COLD void bad_migration(QpContext& qp, const wire::Packet& packet);
 // The requester.
 UROCE_COLD void bad_request(QpContext& qp, const Request& request, ibv_wc_status status);
 UROCE_COLD void bad_datagram(QpContext& qp, const Request& request, ibv_wc_status status);
+UROCE_COLD void foreign_address_handle(QpContext& qp, const Request& request);
 UROCE_COLD void bad_local_operation(QpContext& qp, const Request& request);
 UROCE_COLD void bad_buffer(QpContext& qp, const Request& request, ScatterList list);
 UROCE_COLD void unmapped_buffer(QpContext& qp, const Request& request);

@@ -88,6 +88,7 @@ void Qp::modify(const Modification& change) {
     reports_drain_ = to == IBV_QPS_SQD && (change.mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) &&
                      attributes.en_sqd_async_notify;
     if (to == IBV_QPS_RESET) {
+        responder_.silence();
         attributes = {};
         context_.path = context_.alternate_path = {};
         context_.pacer = {};
@@ -119,6 +120,16 @@ ibv_qp_attr Qp::query() {
     attributes.sq_psn = requester_.next_psn().value();
     attributes.rq_psn = responder_.expected_psn().value();
     return attributes;
+}
+
+abi::ModifyQp::Reply Qp::progress() {
+    return {requester_.queue().retired(), responder_.receiver().own_queue().taken(),
+            context_.completions};
+}
+
+void Qp::notify_of_unpolled() {
+    for (CompletionQueue* queue : {context_.setup.send_cq, responder_.receiver().cq()})
+        if (queue) queue->notify_of_unpolled(worker);
 }
 
 void Qp::receive(const wire::Packet& packet, uint8_t gid_index) {

@@ -27,6 +27,7 @@ public:
     ibv_qp_state state() const { return context_.state(); }
     // To be read on the QP's worker.
     const QpCounters& counters() const { return context_.counters; }
+    abi::ModifyQp::Reply progress();
 
     const uint32_t number;
     const unsigned worker;
@@ -37,6 +38,7 @@ private:
     void modify(const Modification& change);
     void check_migration(const Modification& change) const;
     ibv_qp_attr query();
+    void notify_of_unpolled();
 
     void receive(const wire::Packet& packet, uint8_t gid_index);
     bool admits(const wire::Packet& packet, const wire::OpcodeInfo& info);

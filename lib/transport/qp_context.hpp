@@ -4,8 +4,6 @@
 #include <infiniband/verbs.h>
 
 #include <atomic>
-#include <functional>
-#include <string>
 
 #include "abi/commands.hpp"
 #include "transport/environment.hpp"
@@ -27,8 +25,8 @@ struct QpSetup {
     CompletionQueue* send_cq = nullptr;
     CompletionQueue* receive_cq = nullptr;
     RaiseEvent raise;
-    // Tells the QP's owner why something failed, in one line.
-    std::function<void(abi::Blame, std::string)> explain;
+    Explain explain;
+    const void* process = nullptr;  // see AddressHandle
 };
 
 class QpContext {
@@ -67,10 +65,14 @@ public:
     // Returns the entry. If the CQ has overrun there is none, and the QP is broken.
     abi::Cqe* complete(CompletionQueue& queue, abi::Cqe& completion, bool solicited) {
         completion.qpn = setup.number;
-        if (!setup.srq && !setup.xrc_domain) completion.qp_cookie = setup.cookie;
+        if (!setup.xrc_domain) completion.qp_cookie = setup.cookie;
         completion.timestamp = env.now.time_since_epoch().count();
         abi::Cqe* entry = env.completions.add(queue, completion, solicited);
-        if (!entry) break_down(Breakdown::cq_overrun);
+        if (entry) {
+            ++(completion.flags & abi::kCqeSend ? completions.sends : completions.receives);
+        } else {
+            break_down(Breakdown::cq_overrun);
+        }
         return entry;
     }
 
@@ -87,11 +89,13 @@ public:
     addressing::Path path;
     addressing::Path alternate_path;
     QpCounters counters;
+    abi::CompletionCounts completions{};
     Pacer pacer;
     Time next_cnp;
     // The recurring causes that have been explained, one bit each, and until when that suffices.
     uint64_t explained = 0;
     Time explained_until;
+    bool foreign_handle_explained = false;
 
 private:
     std::atomic<ibv_qp_state> state_ = IBV_QPS_RESET;

@@ -43,10 +43,8 @@ void ReceiveQueue::move_to(abi::Ring ring) {
 }
 
 void ReceiveQueue::reset() {
-    produced_ = consumed_ = 0;
     if (!ring_) return;
-    ring_.header().produced = 0;
-    ring_.header().consumed = 0;
+    ring_.header().consumed = produced_ = consumed_ = ring_.header().produced;
     ring_.header().doorbell_wanted = 0;
 }
 

@@ -29,7 +29,9 @@ public:
     bool take(ReceiveRequest& request);
     uint32_t waiting();
     void move_to(abi::Ring ring);
+    // Skips all that has been posted.
     void reset();
+    uint32_t taken() const { return consumed_; }
     const abi::Ring& ring() const { return ring_; }
 
     memory::PdId pd{};

@@ -45,11 +45,12 @@ public:
     const memory::Accessor& owner() const { return owner_; }
     uint32_t filled() const { return filled_; }
 
+    // Null if an XRC QP's latest SRQ has gone.
+    CompletionQueue* cq() const;
     ReceiveQueue& own_queue() { return own_queue_; }
 
 private:
     ReceiveQueue* xrc_srq() const;
-    CompletionQueue* cq() const;
 
     QpContext& qp_;
     bool holding_ = false;

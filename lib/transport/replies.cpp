@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "transport/best_effort.hpp"
 #include "transport/explain.hpp"
 
 namespace uroce::transport {
@@ -129,11 +130,24 @@ void Replies::send_atomic_response(const Answer& answer) {
 
 void Replies::send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn) {
     if (!syndrome_ || answers_due() || !qp_.env.can_send()) return;
+    qp_.send(qp_.path, take_acknowledgement(acknowledged, expected, msn), 0, this);
+}
+
+void Replies::hand_over_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn) {
+    if (!syndrome_ || answers_due()) return;
+    best_effort([&] {
+        qp_.env.owed_acknowledgements.push_back(
+            {qp_.path, take_acknowledgement(acknowledged, expected, msn)});
+    });
+}
+
+wire::Headers Replies::take_acknowledgement(wire::Psn acknowledged, wire::Psn expected,
+                                            uint32_t msn) {
     wire::Headers headers =
         qp_.headers(Operation::acknowledge, wire::is_ack(*syndrome_) ? acknowledged : expected);
     headers.syndrome = *std::exchange(syndrome_, std::nullopt);
     headers.msn = msn;
-    qp_.send(qp_.path, headers, 0, this);
+    return headers;
 }
 
 }  // namespace uroce::transport

@@ -61,8 +61,11 @@ public:
     // Stops at a READ whose key no longer holds, and returns the PSN that it could not send.
     std::optional<wire::Psn> send_answers(unsigned quantum);
     void send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
+    // Leaves it for the engine to send, when there is a buffer.
+    void hand_over_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
 
 private:
+    wire::Headers take_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
     Answer& at(uint32_t index) { return answers_[index & (answers_.size() - 1)]; }
     uint32_t oldest() const { return added_ - remembered_; }
     void skip_sent();

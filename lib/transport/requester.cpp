@@ -19,7 +19,7 @@ void Requester::resume() {
     refill_retries();
     if (!is_drained()) return;
     acked_ = cursor_ = queue_.fetched();
-    unacked_psn_ = cursor_psn_ = unsent_psn_ = unassigned_psn_;
+    unacked_psn_ = requested_psn_ = cursor_psn_ = unsent_psn_ = unassigned_psn_;
     window_ = kFirstWindow;
     reads_in_flight_ = 0;
     recovering_ = awaiting_receiver_ = false;
@@ -97,9 +97,10 @@ bool Requester::must_wait(const Request& request) const {
 void Requester::run_local(const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
     const memory::KeyTable& keys = qp_.env.tables.keys;
-    const bool done = wqe.opcode == IBV_WR_BIND_MW
-                          ? keys.bind(qp_.accessor(), wqe.bind, wqe.immediate)
-                          : keys.invalidate(qp_.accessor(), wqe.immediate);
+    const bool done =
+        wqe.opcode == IBV_WR_BIND_MW
+            ? !binds_type_2_to_nothing(wqe) && keys.bind(qp_.accessor(), wqe.bind, wqe.immediate)
+            : keys.invalidate(qp_.accessor(), wqe.immediate);
     if (!done) {
         explain::bad_local_operation(qp_, request);
         return fail(cursor_, IBV_WC_MW_BIND_ERR);
@@ -125,7 +126,7 @@ void Requester::send_data(const Request& request) {
     headers.address = wqe.rdma.address;
     headers.length = wqe.length;
     emit(qp_.path, headers, offset, last ? wqe.length - offset : qp_.mtu().bytes());
-    sent(request, 1);
+    sent(request, 1, headers.ack_requested);
 }
 
 void Requester::send_datagram(const Request& request) {
@@ -133,7 +134,9 @@ void Requester::send_datagram(const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
     const DeviceTables& tables = qp_.env.tables;
     const AddressHandle* handle = tables.address_handles.find(wqe.datagram.ah_key);
-    if (!handle || handle->pd != qp_.setup.pd) return reject_datagram(IBV_WC_LOC_QP_OP_ERR);
+    if (!handle || handle->process != qp_.setup.process)
+        return reject_datagram(IBV_WC_LOC_QP_OP_ERR);
+    if (handle->pd != qp_.setup.pd) explain::foreign_address_handle(qp_, request);
     if (wqe.length > tables.active_mtu.load(std::memory_order_relaxed).bytes())
         return reject_datagram(IBV_WC_LOC_LEN_ERR);
 
@@ -144,7 +147,7 @@ void Requester::send_datagram(const Request& request) {
     headers.source_qp = wire::Qpn{qp_.setup.number};
     headers.immediate = wqe.immediate;
     emit(handle->path, headers, 0, wqe.length);
-    sent(request, 1);
+    sent(request, 1, false);
 }
 
 void Requester::send_read_or_atomic(const Request& request) {
@@ -163,7 +166,7 @@ void Requester::send_read_or_atomic(const Request& request) {
     headers.compare = wqe.rdma.compare;
     qp_.send(qp_.path, headers, 0, this);
     if (cursor_psn_ == unsent_psn_) ++reads_in_flight_;
-    sent(request, request.packets - answered);
+    sent(request, request.packets - answered, true);
 }
 
 // Builds a frame around part of the request at the cursor.
@@ -189,7 +192,7 @@ void Requester::emit(const addressing::Path& path, const wire::Headers& headers,
     fail(cursor_, status);
 }
 
-void Requester::sent(const Request& request, uint32_t psns) {
+void Requester::sent(const Request& request, uint32_t psns, bool ack_requested) {
     const bool first_time = cursor_psn_ == unsent_psn_;
     cursor_psn_ = cursor_psn_ + psns;
     if (cursor_psn_ == request.end_psn()) ++cursor_;
@@ -204,8 +207,9 @@ void Requester::sent(const Request& request, uint32_t psns) {
         qp_.env.must_gather_first = true;
         unacked_psn_ = cursor_psn_;
         acked_ = cursor_;
-    } else if (deadline_ == kNever) {
-        restart_timer();
+    } else if (ack_requested) {
+        requested_psn_ = cursor_psn_;
+        if (deadline_ == kNever) restart_timer();
     }
 }
 

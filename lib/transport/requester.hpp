@@ -54,7 +54,7 @@ private:
     void send_read_or_atomic(const Request& request);
     void emit(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
               uint32_t size);
-    void sent(const Request& request, uint32_t psns);
+    void sent(const Request& request, uint32_t psns, bool ack_requested);
 
     // Completing, in requester.cpp.
     void fail(uint32_t index, ibv_wc_status status);
@@ -90,6 +90,8 @@ private:
     wire::Psn cursor_psn_;
     wire::Psn unsent_psn_;
     wire::Psn unassigned_psn_;
+    // Just past the last packet that asked for an answer, since the cursor last went back.
+    wire::Psn requested_psn_;
 
     uint32_t window_ = kFirstWindow;
     uint32_t reads_in_flight_ = 0;  // atomics too

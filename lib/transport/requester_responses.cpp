@@ -54,6 +54,7 @@ bool Requester::acknowledge_before(wire::Psn end) {
 void Requester::advance(uint32_t psns) {
     const Request& oldest = queue_[acked_];
     const bool overtakes_cursor = cursor_psn_.since(unacked_psn_) < psns;
+    if (requested_psn_.since(unacked_psn_) < psns) requested_psn_ = unacked_psn_ + psns;
     unacked_psn_ = unacked_psn_ + psns;
     if (unacked_psn_ == oldest.end_psn()) {
         reads_in_flight_ -= oldest.verb->awaits_response();
@@ -171,7 +172,7 @@ const Request& Requester::abort_at(wire::Psn psn, ibv_wc_status status) {
 
 void Requester::go_back() {
     cursor_ = acked_;
-    cursor_psn_ = unacked_psn_;
+    requested_psn_ = cursor_psn_ = unacked_psn_;
 }
 
 void Requester::refill_retries() {
@@ -179,9 +180,10 @@ void Requester::refill_retries() {
     rnr_retries_left_ = qp_.attributes.rnr_retry;
 }
 
+// Packets that asked for no answer get none, and among many busy QPs the next turn may be far off.
 void Requester::restart_timer() {
     const uint8_t code = qp_.attributes.timeout;
-    deadline_ = code == 0 || packets_in_flight() == 0
+    deadline_ = code == 0 || requested_psn_ == unacked_psn_
                     ? kNever
                     : qp_.env.now + wire::timeout_from_code(std::max(code, kShortestTimeout));
 }

@@ -45,6 +45,10 @@ void Responder::receive_reliable(const Arrival& arrival) {
         nak_outstanding_ = true;
         return replies_.refuse(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
     }
+    // A WRITE with an immediate uses up a receive even if its key is wrong.
+    if (verdict == Verdict::access_denied && arrival.info.has(wire::kImmediate) &&
+        receiver_.begin())
+        return refuse(Verdict::immediate_denied);
     if (verdict != Verdict::accepted) return refuse(verdict);
 
     const Kind kind = arrival.info.kind;
@@ -242,7 +246,8 @@ void Responder::report(Verdict verdict, const Arrival& arrival) {
 // at fault, or else through an event.
 void Responder::refuse(Verdict verdict) {
     Syndrome nak = Syndrome::invalid_request;
-    if (verdict == Verdict::access_denied || verdict == Verdict::cannot_invalidate)
+    if (verdict == Verdict::access_denied || verdict == Verdict::immediate_denied ||
+        verdict == Verdict::cannot_invalidate)
         nak = Syndrome::remote_access_error;
     if (verdict == Verdict::receive_unreachable) nak = Syndrome::remote_operational_error;
     if (qp_.is_reliable()) {
@@ -252,6 +257,7 @@ void Responder::refuse(Verdict verdict) {
 
     qp_.set_state(IBV_QPS_ERR);
     switch (verdict) {
+    case Verdict::immediate_denied: return receiver_.fail(IBV_WC_LOC_ACCESS_ERR);
     case Verdict::receive_too_short: return receiver_.fail(IBV_WC_LOC_LEN_ERR);
     case Verdict::receive_unreachable: return receiver_.fail(IBV_WC_LOC_PROT_ERR);
     case Verdict::out_of_order:

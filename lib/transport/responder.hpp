@@ -16,8 +16,12 @@ public:
 
     void start(wire::Psn expected);
     void resume() { replies_.deepen(qp_.attributes.max_dest_rd_atomic); }
-    // Stops answering, for a QP that its program has put in the error state.
-    void silence() { replies_.reset(0); }
+    // Stops answering, for a QP that its program resets, destroys or puts in the error state. The
+    // program may have seen a message complete, so the peer still gets the ACK.
+    void silence() {
+        replies_.hand_over_acknowledgement(last_data_psn_, expected_psn_, msn_);
+        replies_.reset(0);
+    }
     void reset();
 
     void receive(const Arrival& arrival);

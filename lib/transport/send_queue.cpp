@@ -67,10 +67,9 @@ ibv_wc_status SendQueue::fetch(wire::Service service) {
 }
 
 void SendQueue::reset() {
-    produced_ = fetched_ = retired_ = 0;
     corrupt_ = false;
     if (!ring_) return;
-    ring_.header().produced = 0;
+    produced_ = fetched_ = retired_ = ring_.header().produced;
     ring_.header().doorbell_wanted = 1;
 }
 

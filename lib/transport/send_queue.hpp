@@ -35,6 +35,12 @@ struct Request {
     wire::Psn end_psn() const { return first_psn + packets; }
 };
 
+// Only a type 1 window loses its access that way. Type 2 is invalidated.
+inline bool binds_type_2_to_nothing(const abi::SendWqe& wqe) {
+    return wqe.opcode == IBV_WR_BIND_MW && wqe.bind.window_type == IBV_MW_TYPE_2 &&
+           wqe.bind.length == 0;
+}
+
 // The consuming side of a send queue. Indices are those of the ring.
 class SendQueue {
 public:
@@ -53,6 +59,7 @@ public:
     // Copies the next WQE, which becomes request `fetched() - 1`, and says what is wrong with it.
     ibv_wc_status fetch(wire::Service service);
     void retire() { ++retired_; }
+    // Skips all that has been posted.
     void reset();
 
     Request& operator[](uint32_t index) { return requests_[index & (requests_.size() - 1)]; }

@@ -8,6 +8,7 @@
 namespace uroce::worker {
 
 using fault::Action;
+using transport::best_effort;
 using transport::Counter;
 
 Impairments::~Impairments() {
@@ -18,7 +19,7 @@ void Impairments::apply_rules(Journey journey, fault::Passage passage, Time now)
     wire::Packet packet;
     std::optional<fault::Hit> hit;
     if (wire::parse(bytes_of(journey.frame), packet) == wire::Parsed::roce)
-        hit = nic_.faults.judge(packet, nic_.name, passage, now);
+        best_effort([&] { hit = nic_.faults.judge(packet, nic_.name, passage, now); });
     if (hit) return apply(*hit, journey, packet, now);
     if (journey.target) record(journey, "");
     overtake(journey);
@@ -34,13 +35,14 @@ void Impairments::apply(const fault::Hit& hit, Journey journey, const wire::Pack
     const wire::MutableBytes bytes = bytes_of(journey.frame);
     if (hit.action == Action::corrupt) bytes[victim] ^= 1U << hit.random % 8;
     if (hit.action == Action::ecn) wire::mark_congestion(bytes);
-    const std::string comment = "fault: " + hit.rule;
+    std::string comment;
+    best_effort([&] { comment = "fault: " + hit.rule; });
     record(journey, comment);
 
     auto& waiting = to_overtake_[journey.target.has_value()];
     switch (hit.action) {
     case Action::qp_error:
-    case Action::flap: nic_.apply_fault(hit); [[fallthrough]];
+    case Action::flap: best_effort([&] { nic_.apply_fault(hit); }); [[fallthrough]];
     case Action::drop: return free_frame(journey.frame);
     case Action::delay: hold(journey, now + hit.time); return;
     case Action::reorder:
@@ -81,14 +83,15 @@ void Impairments::release_due(Time now) {
 void Impairments::record(const Journey& journey, std::string_view comment) const {
     using enum Capture::Direction;
     if (!nic_.capture.is_on()) return;
-    nic_.capture.record(nic_.index, journey.target ? outbound : inbound, bytes_of(journey.frame),
-                        comment);
+    nic_.record(journey.target ? outbound : inbound, bytes_of(journey.frame), comment);
     is_from_outside(journey.frame) = false;
 }
 
 std::optional<Impairments::HeldFrames::iterator> Impairments::hold(const Journey& journey,
                                                                    Time until) {
-    if (held_.size() < kMostHeld) return held_.emplace(until, journey);
+    HeldFrames::iterator held;
+    if (held_.size() < kMostHeld && best_effort([&] { held = held_.emplace(until, journey); }))
+        return held;
     ++counters_[journey.target ? Counter::tx_drop_overload : Counter::rx_drop_overload];
     free_frame(journey.frame);
     return std::nullopt;

@@ -150,8 +150,7 @@ void Lane::emit(rte_mbuf* frame, uint64_t target) {
     if (nic_.faults.watches_frames())
         return impairments_.apply_rules({frame, target}, fault::Passage::leaving,
                                         engine_.environment().now);
-    if (nic_.capture.is_on())
-        nic_.capture.record(nic_.index, Capture::Direction::outbound, bytes_of(frame), "");
+    if (nic_.capture.is_on()) nic_.record(Capture::Direction::outbound, bytes_of(frame), "");
     route(frame, target);
 }
 

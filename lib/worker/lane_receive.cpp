@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "transport/best_effort.hpp"
 #include "wire/icrc.hpp"
 #include "worker/drops.hpp"
 #include "worker/lane.hpp"
@@ -14,6 +15,7 @@
 namespace uroce::worker {
 namespace {
 
+using transport::best_effort;
 using transport::Counter;
 
 Counter counter_of(addressing::Verdict verdict) {
@@ -65,7 +67,7 @@ void Lane::read_port() {
         if (!port_is_internal_) {
             is_from_outside(frame) = true;
         } else if (nic_.capture.is_on()) {
-            nic_.capture.record_from_switch(nic_.index, bytes_of(frame));
+            best_effort([&] { nic_.capture.record_from_switch(nic_.index, bytes_of(frame)); });
         }
         if (!nic_.plugged_in.load(std::memory_order_relaxed)) {
             discard(Counter::rx_drop_link_down, frame);
@@ -181,7 +183,7 @@ void Lane::deliver_and_record(transport::Qp& qp, rte_mbuf* frame, const wire::Pa
         const std::string_view name = transport::kCounterNames[i];
         if (counters().values[i] != before.values[i] &&
             (name.starts_with("rx_drop_") || name.starts_with("out_of_")))
-            comment = fmt::format("dropped by QP {}: {}", qp.number, name);
+            best_effort([&] { comment = fmt::format("dropped by QP {}: {}", qp.number, name); });
     }
     record_arrival(frame, comment);
 }
@@ -189,7 +191,7 @@ void Lane::deliver_and_record(transport::Qp& qp, rte_mbuf* frame, const wire::Pa
 // A frame from within the daemon was recorded as it left, and appears again only with a comment.
 void Lane::record_arrival(rte_mbuf* frame, std::string_view comment) {
     if (nic_.capture.is_on() && (is_from_outside(frame) || !comment.empty()))
-        nic_.capture.record(nic_.index, Capture::Direction::inbound, bytes_of(frame), comment);
+        nic_.record(Capture::Direction::inbound, bytes_of(frame), comment);
 }
 
 Lane::Outcome Lane::drop(Counter reason, rte_mbuf* frame) {
@@ -201,9 +203,11 @@ Lane::Outcome Lane::drop(Counter reason, rte_mbuf* frame) {
     const bool recorded = nic_.capture.is_on() && (!routine || is_from_outside(frame));
     if (!explained && !recorded) return Outcome::finished;
 
-    std::string text = describe_drop(reason, bytes_of(frame));
-    if (recorded) record_arrival(frame, text);
-    if (explained) nic_.explain_drop(std::move(text));
+    best_effort([&] {
+        std::string text = describe_drop(reason, bytes_of(frame));
+        if (recorded) record_arrival(frame, text);
+        if (explained) nic_.explain_drop(std::move(text));
+    });
     return Outcome::finished;
 }
 

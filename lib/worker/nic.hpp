@@ -11,6 +11,7 @@
 
 #include "addressing/receive_filter.hpp"
 #include "fault/injector.hpp"
+#include "transport/best_effort.hpp"
 #include "transport/environment.hpp"
 #include "wire/bottleneck.hpp"
 #include "worker/capture.hpp"
@@ -48,6 +49,10 @@ struct Nic {
     // The built-in switch's port to this device, if it has a rate.
     std::optional<wire::Bottleneck> bottleneck;
     std::mutex bottleneck_lock;
+
+    void record(Capture::Direction direction, wire::Bytes frame, std::string_view comment) const {
+        transport::best_effort([&] { capture.record(index, direction, frame, comment); });
+    }
 };
 
 }  // namespace uroce::worker

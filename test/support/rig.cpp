@@ -78,7 +78,9 @@ Region::Region(memory::AddressSpace& space, uint32_t key, size_t size, uint32_t 
 
 Cq::Cq(uint32_t capacity)
     : ring(capacity, sizeof(abi::Cqe)),
-      queue(header, {ring}, [this] { ++notifications; }, record_in(events)) {}
+      queue(
+          header, {ring}, {capacity, capacity}, [this] { ++notifications; }, record_in(events),
+          [](abi::Blame, const std::string&) {}) {}
 
 std::optional<abi::Cqe> Cq::poll() {
     abi::RingHeader& indices = ring.header();
@@ -118,6 +120,7 @@ Endpoint::Endpoint(Node& node, uint32_t number, const QpOptions& options)
           .type = options.type,
           .pd = kPd,
           .signal_all = options.signal_all,
+          .cookie = options.cookie,
           .send_ring = options.type == IBV_QPT_XRC_RECV ? abi::Ring() : sends,
           .receive_ring = options.srq || options.xrc_domain ? abi::Ring() : receives,
           .srq = options.srq ? &options.srq->queue : nullptr,

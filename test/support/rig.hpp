@@ -121,6 +121,7 @@ struct QpOptions {
     bool signal_all = false;
     Srq* srq = nullptr;
     const void* xrc_domain = nullptr;
+    uint64_t cookie = 0;
 };
 
 struct Connection {
@@ -144,7 +145,7 @@ struct Explanation {
 
 class Node;
 
-// A QP, as its program sees it.
+// A QP, with a program that writes its rings by hand and so can post anything at all.
 class Endpoint {
 public:
     static constexpr uint32_t kMostInline = 64;

@@ -256,14 +256,13 @@ TEST_CASE("UD") {
         Work wrong = work;
         const bool too_long = GENERATE(false, true);
         if (too_long) wrong.sges[0].length = 4097;
-        if (!too_long)
-            wrong.datagram->ah_key = pair.left.add_address_handle(pair.right, {}, kOtherPd);
+        if (!too_long) ++wrong.datagram->ah_key;
         pair.a.post_receive(1, {});
         CHECK(pair.run({wrong, work}) ==
               Statuses{too_long ? IBV_WC_LOC_LEN_ERR : IBV_WC_LOC_QP_OP_ERR, IBV_WC_WR_FLUSH_ERR});
         CHECK(pair.frames.empty());
         CHECK(!pair.a.receive_cq.poll());
-        check_told(pair.a, Blame::program, too_long ? "active MTU of 4096" : "in another PD");
+        check_told(pair.a, Blame::program, too_long ? "active MTU of 4096" : "is destroyed");
         pair.a.move_to(IBV_QPS_RTS);
         CHECK(pair.run({work}) == kSucceeded);
     }

@@ -1,6 +1,7 @@
 // Each operation has memory of its own, which is checked and then wiped when it completes. So
 // whatever is done twice, late or in the wrong place leaves bytes behind. Order shows in a ledger
-// word that atomics, WRITEs and READs share.
+// word that atomics, WRITEs and READs share, and in requests that send on what an earlier READ
+// brings. The programs post and poll through the verbs library's ring code.
 #include "transport/simulation.hpp"
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 #include <unordered_map>
 
 #include "base/error.hpp"
-#include "support/rig.hpp"
+#include "transport/program.hpp"
 #include "wire/ecn.hpp"
 
 namespace uroce::test {
@@ -75,6 +76,10 @@ struct Operation {
     Frame data;  // what it moves, or what an atomic returns
     bool on_ledger = false;
     bool completed = false;
+    // A READ lends its buffer to a later request, which then checks and wipes it.
+    bool lends = false;
+    bool borrows = false;
+    bool is_filled_late = false;  // just before its batch is published
 
     bool is_send() const { return completion == IBV_WC_SEND; }
     bool has_immediate() const {
@@ -88,6 +93,7 @@ struct Operation {
 struct Side {
     Node& node;
     Srq* srq = nullptr;
+    std::optional<Receives> shared_receives;
     std::vector<Region*> regions;
     std::vector<Sges> receives;  // by wr_id
 };
@@ -96,13 +102,16 @@ struct Side {
 struct Flow {
     Side& from;
     Side& to;
-    Endpoint& sender;
-    Endpoint& receiver;
+    Program& sending;
+    Program& receiving;
     Region& ledger;
+    Endpoint& sender = sending.endpoint;
+    Endpoint& receiver = receiving.endpoint;
     uint64_t ledger_value = 0;
     bool ledger_being_read = false;
     std::vector<Operation> operations;
     std::deque<uint64_t> unposted_receives;
+    size_t receives_held = 0;  // posted and not yet polled
     size_t posted = 0;
     size_t completed = 0;
     size_t received = 0;
@@ -119,6 +128,7 @@ public:
 private:
     void plan(Flow& flow);
     void plan_transfer(Flow& flow, Operation& operation);
+    Operation* pick_lender(Flow& flow, const Operation& borrower);
     void plan_on_ledger(Flow& flow, Operation& operation);
     uint32_t pick_size();
     ibv_sge allocate(Side& side, uint32_t size);
@@ -133,6 +143,8 @@ private:
     Network network_;
     Side a_{network_.add_node()};
     Side b_{network_.add_node()};
+    Host host_;
+    std::deque<Program> programs_;
     std::deque<Flow> flows_;
     uint32_t mtu_ = 0;
     bool signal_all_ = dice_.percent(20);
@@ -162,18 +174,21 @@ Simulation::Simulation(uint64_t seed) : dice_(seed) {
     shared_receives_ = with_srq && pairs > 1;
     for (Side* side : {&a_, &b_}) {
         side->srq = with_srq ? &side->node.add_srq() : nullptr;
-        side->node.buffers = dice_.pick<size_t>({2, 16, 128});
-        side->node.budget = dice_.pick<size_t>({1, 7, 64});
+        if (with_srq) side->shared_receives.emplace(host_, side->srq->ring, Receives::Kind::shared);
+        // Only large messages in long turns are shipped, so the two must meet often enough.
+        const bool bulk = large_left_ > 0 && dice_.percent(60);
+        side->node.buffers = bulk ? 128 : dice_.pick<size_t>({2, 16, 128});
+        side->node.budget = bulk ? 64 : dice_.pick<size_t>({1, 7, 64});
         side->node.ships = dice_.percent(70);
     }
     for (unsigned pair = 0; pair < pairs; ++pair) {
         QpOptions options{.send_depth = dice_.pick({1U, 4U, 64U}), .cq_depth = 64};
         options.signal_all = signal_all_;
         options.srq = a_.srq;
-        Endpoint& a = a_.node.add_qp(options);
+        Program& a = programs_.emplace_back(host_, a_.node, options);
         options.srq = b_.srq;
-        Endpoint& b = b_.node.add_qp(options);
-        connect(a, b, how);
+        Program& b = programs_.emplace_back(host_, b_.node, options);
+        connect(a.endpoint, b.endpoint, how);
         plan(flows_.emplace_back(Flow{a_, b_, a, b, b_.node.add_region(sizeof(uint64_t))}));
         plan(flows_.emplace_back(Flow{b_, a_, b, a, a_.node.add_region(sizeof(uint64_t))}));
     }
@@ -208,20 +223,46 @@ void Simulation::plan_transfer(Flow& flow, Operation& operation) {
 
     // Any receive of a shared queue may get any message.
     const uint32_t shared_size = 3 * mtu_;
-    const uint32_t size =
-        send && shared_receives_ ? std::min(pick_size(), shared_size) : pick_size();
-    operation.data = dice_.bytes(size);
+    Operation* lender = read ? nullptr : pick_lender(flow, operation);
+    if (lender && lender->data.size() <= shared_size) {
+        lender->lends = operation.borrows = true;
+        operation.data = lender->data;
+        work.sges = lender->work.sges;
+        // Any fence in between will do.
+        const auto is_fenced = [](const Operation& each) {
+            return each.work.flags & abi::kSendFence;
+        };
+        if (std::none_of(lender + 1, &operation, is_fenced)) work.flags |= abi::kSendFence;
+    } else {
+        operation.data = dice_.bytes(send && shared_receives_ ? std::min(pick_size(), shared_size)
+                                                              : pick_size());
+        work.sges = scatter(flow.from, operation.data.size());
+        if (!read && operation.data.size() <= Endpoint::kMostInline && dice_.percent(30))
+            work.payload = Work::Payload::inlined;
+    }
+    const uint32_t size = operation.data.size();
     work.immediate = dice_.word();
-    work.sges = scatter(flow.from, size);
     if (!send) work.remote = allocate(flow.to, size);
-    store(read ? Sges{work.remote} : work.sges, operation.data);
-    if (!read && size <= Endpoint::kMostInline) work.payload = Work::Payload(dice_.below(3));
+    if (read) store({work.remote}, operation.data);
+    operation.is_filled_late =
+        !read && !operation.borrows && work.payload != Work::Payload::inlined;
+    if (work.payload == Work::Payload::inlined) store(work.sges, operation.data);
 
     if (!operation.takes_receive()) return;
     const uint32_t room = (send ? size : 0) + dice_.pick({0, 0, 100});
     flow.unposted_receives.push_back(flow.to.receives.size());
     flow.to.receives.push_back(scatter(flow.to, shared_receives_ ? shared_size : room));
     ++flow.receives_due;
+}
+
+// One of the last few requests, if that brings bytes back.
+Operation* Simulation::pick_lender(Flow& flow, const Operation& borrower) {
+    const size_t position = &borrower - flow.operations.data();
+    const size_t distance = 1 + dice_.below(4);
+    if (distance > position) return nullptr;
+    Operation& earlier = flow.operations[position - distance];
+    const bool brings = !earlier.is_send() && earlier.completion != IBV_WC_RDMA_WRITE;
+    return brings && !earlier.lends ? &earlier : nullptr;
 }
 
 void Simulation::plan_on_ledger(Flow& flow, Operation& operation) {
@@ -300,19 +341,36 @@ std::vector<Duration> Simulation::carry(Frame& frame, const wire::Packet& packet
 }
 
 void Simulation::post(Flow& flow) {
-    for (unsigned burst = dice_.below(12); burst > 0; --burst) {
+    const size_t first = flow.posted;
+    const bool extended = dice_.percent(50);
+    const auto fill = [](const Operation& operation) {
+        if (operation.is_filled_late) store(operation.work.sges, operation.data);
+    };
+    for (unsigned burst = dice_.below(12); burst > 0; --burst, ++flow.posted) {
         if (flow.posted == flow.operations.size() ||
             flow.posted - flow.completed == flow.sender.sends.capacity())
             break;
-        const Operation& operation = flow.operations[flow.posted++];
-        flow.sender.post(operation.work);
+        const Operation& operation = flow.operations[flow.posted];
+        if (extended) {
+            flow.sending.build(flow.posted, operation.work);
+        } else {
+            flow.sending.add(flow.posted, operation.work);
+        }
         if (operation.work.payload == Work::Payload::inlined) wipe(operation.work.sges, SIZE_MAX);
     }
-    ReceiveRing& ring = flow.to.srq ? flow.to.srq->ring : flow.receiver.receives;
-    while (!flow.unposted_receives.empty() && !ring.is_full() && dice_.percent(eagerness_)) {
+    std::for_each(flow.operations.data() + first, flow.operations.data() + flow.posted, fill);
+    flow.sending.publish();
+
+    Receives& ring = flow.to.srq ? *flow.to.shared_receives : flow.receiving.receives;
+    const auto is_full = [&] {
+        return flow.to.srq ? flow.to.srq->ring.is_full()
+                           : flow.receives_held == flow.receiver.receives.capacity();
+    };
+    while (!flow.unposted_receives.empty() && !is_full() && dice_.percent(eagerness_)) {
         const uint64_t id = flow.unposted_receives.front();
         flow.unposted_receives.pop_front();
-        EXPECT(!ring.post(id, flow.to.receives[id]));
+        ring.post(id, flow.to.receives[id]);
+        ++flow.receives_held;
     }
 }
 
@@ -329,7 +387,7 @@ void Simulation::check_send(Flow& flow, const abi::Cqe& entry) const {
         if (operation.takes_receive()) EXPECT(flow.received > flow.completed);
         if (operation.writes_own_target()) EXPECT(starts_with({work.remote}, operation.data));
         if (work.payload != Work::Payload::inlined) EXPECT(starts_with(work.sges, operation.data));
-        wipe(work.sges, SIZE_MAX);
+        if (!operation.lends) wipe(work.sges, SIZE_MAX);
         if (!operation.on_ledger) wipe({work.remote}, SIZE_MAX);
         operation.completed = true;
     }
@@ -346,6 +404,7 @@ void Simulation::check_receive(Flow& flow, const abi::Cqe& entry) {
     } while (!operation->takes_receive());
 
     --flow.receives_due;
+    --flow.receives_held;
     EXPECT(entry.qpn == flow.receiver.qp.number);
     EXPECT(entry.opcode == (operation->is_send() ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM));
     EXPECT(entry.byte_len == operation->data.size());
@@ -365,22 +424,26 @@ void Simulation::run(Coverage& coverage) {
         network_.workers_sleep = dice_.percent(30);
         network_.step(network_.now + 10ms);
         for (Flow& flow : flows_) {
-            while (const auto entry = flow.receiver.receive_cq.poll()) check_receive(flow, *entry);
-            while (const auto entry = flow.sender.send_cq.poll()) check_send(flow, *entry);
+            while (const auto entry = flow.receiving.poll_receive()) check_receive(flow, *entry);
+            while (const auto entry = flow.sending.poll_send()) check_send(flow, *entry);
         }
     }
     network_.run();
 
     for (Flow& flow : flows_) {
-        EXPECT(!flow.sender.send_cq.poll() && !flow.receiver.receive_cq.poll());
+        EXPECT(!flow.sending.poll_send() && !flow.receiving.poll_receive());
         EXPECT(flow.sender.qp.state() == IBV_QPS_RTS && flow.sender.events.empty());
         EXPECT(flow.sender.query().sq_psn == flow.receiver.query().rq_psn);
         EXPECT(wire::load_raw<uint64_t>(flow.ledger.bytes.data()) == flow.ledger_value);
         for (const Explanation& explanation : flow.sender.explanations)
             EXPECT(explanation.blame == abi::Blame::elsewhere);
         coverage.operations += flow.operations.size();
-        for (const Operation& operation : flow.operations) coverage.bytes += operation.data.size();
+        for (const Operation& operation : flow.operations) {
+            coverage.bytes += operation.data.size();
+            coverage.dependent_requests += operation.borrows;
+        }
     }
+    coverage.pieces_copied_at_post += host_.pieces_copied;
     for (Side* side : {&a_, &b_}) {
         using enum transport::Counter;
         for (const Region* region : side->regions) EXPECT(is_wiped(region->bytes));

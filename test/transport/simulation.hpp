@@ -16,6 +16,8 @@ struct Coverage {
     uint64_t duplicates = 0;
     uint64_t cnps = 0;
     uint64_t shipments = 0;
+    uint64_t dependent_requests = 0;
+    uint64_t pieces_copied_at_post = 0;
 };
 
 // Runs random RC operations in both directions over a bad network, all chosen by `seed`. Throws at

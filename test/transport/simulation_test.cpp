@@ -117,6 +117,8 @@ TEST_CASE("RC delivers the right bytes, once and in order, whatever the network 
                                  coverage.rnr_naks, coverage.duplicates, coverage.cnps})
         CHECK(count > seeds);
     CHECK(coverage.shipments > seeds / 10);
+    CHECK(coverage.dependent_requests > 0);
+    CHECK(coverage.pieces_copied_at_post > 0);
 }
 
 TEST_CASE("DCQCN shares a port among eight senders, fully, fairly and with few losses",

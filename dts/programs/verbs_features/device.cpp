@@ -1,6 +1,7 @@
 // What the device says of itself: its limits, its capability flags and its paths in sysfs.
 #include <sys/stat.h>
 
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 
@@ -49,6 +50,20 @@ void queue_limits() {
     REQUIRE(ibv_post_send(qp.get(), &read, &refused) == ENOMEM);
     for (uint32_t i = 0; i < requests; ++i) next_success(cq.get());
     for (size_t i = 0; i < pieces.size(); ++i) REQUIRE(target.bytes[2 * i] == source.bytes[i]);
+}
+
+// Prints what is reported for sizes that a ConnectX rounds up.
+void queue_sizes() {
+    const Nic nic;
+    const Cq cq = create_cq(nic.context, 16);
+    ibv_qp_init_attr wanted{nullptr, cq.get(), cq.get(), nullptr, {128, 1, 1, 1, 64}, IBV_QPT_RC};
+    const Qp qp(must(ibv_create_qp(nic.pd, &wanted), "create a QP"));
+    const ibv_qp_cap cap = attributes_of(qp.get()).cap;
+    REQUIRE(std::memcmp(&cap, &wanted.cap, sizeof cap) == 0);
+    ibv_srq_attr shared{};
+    must(ibv_query_srq(create_srq(nic.pd, 8, 2).get(), &shared), "query an SRQ");
+    fmt::print("{} {} {} {} {} {}\n", cq->cqe, cap.max_send_wr, cap.max_recv_wr,
+               cap.max_inline_data, shared.max_wr, shared.max_sge);
 }
 
 // As libfabric finds the limit: by asking until a QP is granted.
@@ -202,6 +217,7 @@ void sysfs() {
 
 cases::Table device_cases() {
     return {{"queue-limits", queue_limits},
+            {"queue-sizes", queue_sizes},
             {"inline-limit", inline_limit},
             {"path-migration", path_migration},
             {"receiver-not-ready", receiver_not_ready},

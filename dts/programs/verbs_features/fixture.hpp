@@ -20,6 +20,7 @@ using Bytes = std::vector<uint8_t>;
 inline constexpr uint32_t kSize = 8192;
 
 cases::Table memory_cases();
+cases::Table posting_cases();
 cases::Table queue_cases();
 cases::Table device_cases();
 

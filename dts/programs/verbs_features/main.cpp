@@ -3,6 +3,7 @@
 
 int main(int argc, char** argv) {
     cases::Table all = features::memory_cases();
+    all.merge(features::posting_cases());
     all.merge(features::queue_cases());
     all.merge(features::device_cases());
     return cases::run(all, argc, argv);

@@ -128,13 +128,46 @@ void cq_resize() {
             next_success(link.client.cq);
         }
         attributes_of(link.server.qp);  // after which its completions are all in the CQ
-        REQUIRE(ibv_resize_cq(link.server.cq, kCount - 1) == EINVAL);
+        REQUIRE(ibv_resize_cq(link.server.cq, kCount / 2) == EINVAL);
         REQUIRE(ibv_resize_cq(link.server.cq, entries) == 0 && link.server.cq->cqe >= entries);
         for (uint32_t id = 0; id < kCount; ++id) {
             REQUIRE(next_success(link.server.cq).wr_id == id);
             REQUIRE(inbox.bytes[id] == source.bytes[entries + id]);
         }
     }
+}
+
+// For what is waiting already, but only if the arming asks for that kind.
+void arm_with_unpolled() {
+    const Nic nic;
+    const Channel channel = create_channel(nic.context);
+    const Cq cq = create_cq(nic.context, 8, channel.get());
+    const Qp qp = create_qp(nic.pd, cq.get());
+    const End sender(nic.pd, IBV_QPT_RC, nullptr);
+    connect_pair(sender.qp, qp.get());
+    const auto receive = [&](unsigned flags) {
+        post_receive(qp.get(), {});
+        ibv_send_wr wr = request(IBV_WR_SEND);
+        wr.send_flags |= flags;
+        REQUIRE(perform(sender.qp, wr) == IBV_WC_SUCCESS);
+    };
+    const auto arming_notifies = [&](int solicited_only, int timeout_ms) {
+        must(ibv_req_notify_cq(cq.get(), solicited_only), "arm a CQ");
+        pollfd watched{channel->fd, POLLIN};
+        if (::poll(&watched, 1, timeout_ms) == 0) return false;
+        ibv_cq* notified = nullptr;
+        void* context = nullptr;
+        must(ibv_get_cq_event(channel.get(), &notified, &context), "get a CQ event");
+        ibv_ack_cq_events(notified, 1);
+        return true;
+    };
+    receive(IBV_SEND_SOLICITED);
+    receive(0);
+    REQUIRE(arming_notifies(1, 60'000));
+    next_success(cq.get());
+    REQUIRE(!arming_notifies(1, 50) && arming_notifies(0, 60'000));
+    next_success(cq.get());
+    REQUIRE(!arming_notifies(0, 50));
 }
 
 uint64_t wall_clock() { return std::chrono::system_clock::now().time_since_epoch().count(); }
@@ -211,9 +244,15 @@ void domains() {
 }  // namespace
 
 cases::Table queue_cases() {
-    return {{"xrc", xrc},           {"srq-limit", srq_limit}, {"srq-resize", srq_resize},
-            {"last-wqe", last_wqe}, {"cq-resize", cq_resize}, {"timestamps", timestamps},
-            {"drain", drain},       {"domains", domains}};
+    return {{"xrc", xrc},
+            {"srq-limit", srq_limit},
+            {"srq-resize", srq_resize},
+            {"last-wqe", last_wqe},
+            {"cq-resize", cq_resize},
+            {"timestamps", timestamps},
+            {"arm-with-unpolled", arm_with_unpolled},
+            {"drain", drain},
+            {"domains", domains}};
 }
 
 }  // namespace features
