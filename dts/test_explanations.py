@@ -34,6 +34,7 @@ MISUSES = {
     "second-port": "modify QP {a} RESET to INIT: port_num is 2",
     "unknown-mtu": "modify QP {a} INIT to RTR: path_mtu is 7, outside 1 to 5",
     "too-many-reads": "modify QP {a} INIT to RTR: max_dest_rd_atomic is 255",
+    "too-many-retries": "modify QP {a}: retry_cnt is 10, above 7, and counts as 2",
     "no-grh": "modify QP {a}: is_global is 0, but RoCE needs a GRH",
     "empty-gid-entry": "modify QP {a}: GID index 9 is an empty entry",
     "mixed-ip-versions": "modify QP {a}: destination fe80:* is not in the family of source GID 1",

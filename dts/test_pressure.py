@@ -1,12 +1,14 @@
 """Limits and shortages slow or refuse work, and lose none. A bystander pair verifies its data."""
 
 import re
+import signal
 import time
 
 import pytest
 
 from framework.bystander import FULL_SCALE
 from framework.process import cpu_seconds, memory_figures, wait_until
+from framework.runner import start_pair, wait_pair
 
 
 def limit(scene, option):
@@ -65,19 +67,23 @@ def test_a_daemon_without_memory_refuses_and_recovers(scene, tree):
 
 
 @pytest.mark.parametrize("rule", ["drop,nth=9", "corrupt,nth=9", "delay,time=1ms"])
-def test_a_worker_without_memory_goes_on(make_scene, lab, tree, rule):
+def test_a_worker_without_memory_goes_on(host, lab, tree, rule):
     """It cannot explain a resend or a dropped frame, nor apply a rule."""
     if tree.sanitized:
         pytest.skip("a sanitizer must be the first library")
     failures = lab.directory / "failures"
-    scene = make_scene(env={"LD_PRELOAD": tree.program("no-worker-memory.so"),
-                            "NO_WORKER_MEMORY": str(failures)})
-    scene.host.run(["touch", failures])
-    scene.daemon.control(f"fault add {rule}")
+    daemon = host.daemon(env={"LD_PRELOAD": tree.program("no-worker-memory.so"),
+                              "NO_WORKER_MEMORY": str(failures)})
+    command = "verbs-check -n 0 -q 2 -t 8 -p 19000 --ack-timeout 16"
+    server, client = start_pair(daemon, command, daemon, f"{command} 127.0.0.1", ready=19000)
+    client.expect("^running")
+    host.run(["touch", failures])
+    daemon.control(f"fault add {rule}")
     wait_until(lambda: failures.stat().st_size, "an allocation to fail")
     failures.unlink()
-    scene.daemon.control("fault clear")
-    scene.bystander.require_progress()
+    daemon.control("fault clear")
+    client.send_signal(signal.SIGTERM)
+    wait_pair(server, client)
 
 
 def test_a_daemon_without_mbufs_waits(make_scene, tree):

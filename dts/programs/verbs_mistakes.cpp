@@ -175,6 +175,7 @@ Mistakes with_transitions() {
         {"second-port", [](Scene& s) { s.attributes.port_num = 2; refused(s.modify(IBV_QPS_INIT, kToInit)); }},
         {"unknown-mtu", [](Scene& s) { s.attributes.path_mtu = ibv_mtu(7); s.refuse_rtr(); }},
         {"too-many-reads", [](Scene& s) { s.attributes.max_dest_rd_atomic = 255; s.refuse_rtr(); }},
+        {"too-many-retries", [](Scene& s) { s.link({.retries = 10}); s.post(IBV_WR_RDMA_WRITE, IBV_WC_SUCCESS); }},
         {"no-grh", [](Scene& s) { s.attributes.ah_attr.is_global = 0; s.refuse_rtr(); }},
         {"empty-gid-entry", [](Scene& s) { s.attributes.ah_attr.grh.sgid_index = 9; s.refuse_rtr(); }},
         {"mixed-ip-versions", [](Scene& s) { s.attributes.ah_attr.grh.sgid_index = 1; s.refuse_rtr(); }},

@@ -91,7 +91,9 @@ void QueuePair::remove_listener(const EventSource& events) {
     });
 }
 
-abi::ModifyQp::Reply QueuePair::modify(const ibv_qp_attr& attributes, uint32_t mask) {
+abi::ModifyQp::Reply QueuePair::modify(ibv_qp_attr attributes, uint32_t mask) {
+    const std::vector<std::string> fitted =
+        transport::fit_attributes(attributes, mask, device.active_mtu());
     // The worker checks again, but a wrong call should not wait for a neighbor first.
     transport::check_modify(qp.number, qp.type(), qp.state(), attributes, mask,
                             device.active_mtu());
@@ -112,6 +114,8 @@ abi::ModifyQp::Reply QueuePair::modify(const ibv_qp_attr& attributes, uint32_t m
         progress = qp.progress();
     });
     note_connection(change);
+    for (const std::string& text : fitted)
+        explain(abi::Blame::program, fmt::format("modify QP {}: {}", qp.number, text));
     return progress;
 }
 

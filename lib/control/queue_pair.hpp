@@ -34,7 +34,7 @@ public:
     const fault::Connection* connection() const { return connection_.qpn ? &connection_ : nullptr; }
 
     // May throw Unresolved.
-    abi::ModifyQp::Reply modify(const ibv_qp_attr& attributes, uint32_t mask);
+    abi::ModifyQp::Reply modify(ibv_qp_attr attributes, uint32_t mask);
     ibv_qp_attr query();
     void force_error(const std::string& rule);
 

@@ -169,6 +169,28 @@ ibv_qp_state check_modify(uint32_t qpn, ibv_qp_type type, ibv_qp_state current,
     return next;
 }
 
+std::vector<std::string> fit_attributes(ibv_qp_attr& attributes, uint32_t mask,
+                                        wire::Mtu active_mtu) {
+    constexpr uint32_t kTruncated = kRetries | IBV_QP_MIN_RNR_TIMER;
+    std::vector<std::string> changes;
+    for (const Attribute& attribute : kAttributes) {
+        const uint32_t value = number_at(attributes, attribute.offset, attribute.size);
+        if (!(mask & attribute.bit & kTruncated) || value <= attribute.highest) continue;
+        const uint8_t low_bits = value & attribute.highest;
+        reinterpret_cast<uint8_t*>(&attributes)[attribute.offset] = low_bits;
+        changes.push_back(fmt::format("{} is {}, above {}, and counts as {}", attribute.name, value,
+                                      attribute.highest, low_bits));
+    }
+    const uint32_t mtu = number_at(attributes, offsetof(ibv_qp_attr, path_mtu), sizeof mtu);
+    if ((mask & IBV_QP_PATH_MTU) && mtu <= IBV_MTU_4096 && mtu > uint32_t{active_mtu.code()}) {
+        changes.push_back(
+            fmt::format("path MTU {} is above the port's active MTU, and counts as {}",
+                        wire::Mtu(attributes.path_mtu).bytes(), active_mtu.bytes()));
+        attributes.path_mtu = static_cast<ibv_mtu>(active_mtu.code());
+    }
+    return changes;
+}
+
 void copy_attributes(ibv_qp_attr& to, const ibv_qp_attr& from, uint32_t mask) {
     for (const Attribute& attribute : kAttributes)
         if (mask & attribute.bit)

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include "transport/pair.hpp"
+#include "transport/qp_transitions.hpp"
 
 namespace uroce::test {
 namespace {
@@ -412,6 +413,15 @@ TEST_CASE_METHOD(Connected, "A corrupt receive queue index posts nothing") {
     b.receives.header().produced = 1000;
     forge(b, {.opcode = rc(Operation::send_only), .psn = wire::Psn(100)});
     CHECK(wire::is_rnr(last_sent().syndrome));
+}
+
+TEST_CASE("A path MTU above the port's is lowered, but an unknown one is left to be refused") {
+    const wire::Mtu active(IBV_MTU_1024);
+    ibv_qp_attr attributes{.path_mtu = IBV_MTU_4096};
+    CHECK(transport::fit_attributes(attributes, IBV_QP_PATH_MTU, active).size() == 1);
+    CHECK(attributes.path_mtu == IBV_MTU_1024);
+    attributes.path_mtu = ibv_mtu(7);
+    CHECK(transport::fit_attributes(attributes, IBV_QP_PATH_MTU, active).empty());
 }
 
 TEST_CASE("A CQ that overruns stops its QP, and keeps what it held") {
