@@ -100,12 +100,13 @@ def test_a_descendant_of_root_is_served_as_another_user(host, lab, kind):
     options = {"default": lambda: "", "private": lambda: shlex.join(PRIVATE),
                "socket file": lambda: f"--socket {host.daemon(root=True).socket}"}[kind]()
     script = """ibv_devices; cat /sys/class/infiniband/uroce0/ports/1/state
-        ibv_devinfo | grep PORT_; uroce link down; env -u UROCE_GUEST_SOCKET uroce status
+        rping -c -a 127.0.0.1 -p 9 2>&1; ibv_devinfo | grep PORT_
+        uroce link down; env -u UROCE_GUEST_SOCKET uroce status
         name=${UROCE_GUEST_SOCKET#*=}; ls ${name%/*}; grep -c ${name##*/} /proc/net/unix"""
     process = host.run(["sh", "-c", f'umask 77; uroce run {options} -- {NOBODY} sh -c "$0"',
                         script], env={"TMPDIR": str(closed)}, root=True, check=False)
     host.stop_daemons()
-    assert all(text in process.stdout for text in ("uroce0", "4: ACTIVE", "PORT_ACTIVE"))
+    assert all(text in process.stdout for text in ("4: ACTIVE", "EVENT_REJECTED", "PORT_ACTIVE"))
     assert process.stdout.endswith("\n0\n")
     managing, stranger, listing = process.stderr.splitlines()
     assert "only root and the daemon's own user" in managing

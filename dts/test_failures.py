@@ -67,6 +67,11 @@ def test_a_slow_pipe_gets_the_whole_capture(host):
     assert int(process.stdout) > 2 * 20 * 4096
 
 
+def test_a_file_name_need_not_be_utf8(default):
+    default.machine.run(["sh", "-ec", r"""name=$(printf '\351')
+        uroce peer --remote 127.0.0.1 --qpn 9 --duration 0 --save $name; test -s $name"""])
+
+
 def test_a_full_tmpdir_changes_nothing(host):
     folder = small_disk(host, "4m")
     uroce = host.uroce()

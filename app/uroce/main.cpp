@@ -259,8 +259,10 @@ private:
             ->check(CLI::Range(0.0, 1e9));
         add_daemon_options(command);
         command->callback([this] {
+            const std::string json = nlohmann::json(peer_).dump(
+                -1, ' ', false, nlohmann::json::error_handler_t::replace);
             status_ = run(target_, {.daemon = run_.daemon, .explain = true},
-                          {peer_program(), nlohmann::json(peer_).dump()});
+                          {peer_program(), json, peer_.save});
             if (status_ == kRunFailed) status_ = EXIT_FAILURE;
         });
     }

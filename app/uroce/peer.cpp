@@ -257,8 +257,10 @@ void act_as_peer(const PeerOptions& options) {
 }  // namespace uroce::cli
 
 int main(int argc, char** argv) try {
-    if (argc != 2) uroce::fail(EINVAL, "start this program with `uroce peer`");
-    uroce::cli::act_as_peer(nlohmann::json::parse(argv[1]));
+    if (argc != 3) uroce::fail(EINVAL, "start this program with `uroce peer`");
+    uroce::cli::PeerOptions options = nlohmann::json::parse(argv[1]);
+    options.save = argv[2];
+    uroce::cli::act_as_peer(options);
     return EXIT_SUCCESS;
 } catch (const std::exception& error) {
     uroce::complain("uroce", error.what());

@@ -27,7 +27,7 @@ struct PeerOptions {
     std::optional<int> gid;
     std::optional<uint32_t> mtu;
     std::string buffer = "1 MiB";
-    std::string save;
+    std::string save;  // an argument of its own, since a file name need not be UTF-8
 
     std::string operation;  // "send", "write" or "read"; a sink has none
     std::string size = "64 KiB";
@@ -39,6 +39,6 @@ struct PeerOptions {
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerOptions, remote, qpn, psn, own_psn, type, gid, mtu, buffer,
-                                   save, operation, size, rate, remote_buffer, rkey, count, seconds)
+                                   operation, size, rate, remote_buffer, rkey, count, seconds)
 
 }  // namespace uroce::cli

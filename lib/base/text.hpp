@@ -35,13 +35,16 @@ void set_text(char (&field)[Size], std::string_view text) {
     text.copy(field, Size - 1);
 }
 
-// In quotes, and escaped so that it cannot drive a terminal.
-inline std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
+// In quotes, and escaped so that it can neither drive a terminal nor flood it.
+inline std::string quote(std::string_view text) {
+    constexpr size_t kLongest = 512;
+    return fmt::format("{:?}{}", text.substr(0, kLongest), text.size() > kLongest ? "..." : "");
+}
 
 // One line of UTF-8, with control characters and stray bytes escaped. What is already escaped or
 // quoted stays as it is.
 inline std::string printable(std::string_view text) {
-    const std::string quoted = quote(text);
+    const std::string quoted = fmt::format("{:?}", text);
     std::string result;
     for (size_t i = 1; i + 1 < quoted.size(); ++i) {
         if (quoted[i] == '\\' && (quoted[i + 1] == '\\' || quoted[i + 1] == '"')) ++i;

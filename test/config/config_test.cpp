@@ -223,12 +223,13 @@ TEST_CASE("deep nesting is refused, and strings and comments do not nest") {
         return all;
     };
     const std::string key = "a" + times(".a", 100000);
-    const std::string deep = GENERATE_COPY(
-        key + " = 1", "[" + key + "]", "'a'" + times(" . \"a\"", 100000) + " = 1",
-        "a = " + times("[", 100000), "a = " + times("{a = ", 100000),
-        R"(b = {c = """\""""", d = '\', e = '''#''''', )" + key + " = 1}");
+    const std::string deep =
+        GENERATE_COPY(key + " = 1", "[" + key + "]", "'a'" + times(" . \"a\"", 100000) + " = 1",
+                      "a = " + times("[", 100000), "a = " + times("{a = ", 100000),
+                      R"(b = {c = """\""""", d = '\', e = '''#''''', )" + key + " = 1}");
     CHECK_THAT(refusal("# it's\n" + deep),
                Catch::Matchers::StartsWith("a.toml:2: this nests more than 16 deep"));
+    CHECK_THAT(refusal(times("a.b.c = 1\n", 20000)), Catch::Matchers::Contains("32768 dots"));
     const std::string noise = times("[.", 50);
     CHECK(refusal(fmt::format("group = \"\\\"{0}\" # {0}\nfaults = []", noise)) == "accepted");
 }
