@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "../command_line.hpp"
-#include "../output.hpp"
 #include "abi/exit_status.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "base/output.hpp"
+#include "config/command_line.hpp"
 #include "config/text.hpp"
 
 namespace uroce::app {

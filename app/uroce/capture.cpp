@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "../output.hpp"
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
+#include "base/output.hpp"
 #include "base/text.hpp"
 #include "base/time.hpp"
 #include "commands.hpp"

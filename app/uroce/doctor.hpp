@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <string_view>
 
-#include "../output.hpp"
+#include "base/output.hpp"
 #include "base/text.hpp"
 #include "config/config.hpp"
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <string_view>
 
-#include "../command_line.hpp"
-#include "../output.hpp"
 #include "abi/exit_status.hpp"
 #include "base/error.hpp"
+#include "base/output.hpp"
 #include "commands.hpp"
+#include "config/command_line.hpp"
 #include "installation.hpp"
 #include "peer.hpp"
 

@@ -6,8 +6,8 @@
 #include <bit>
 #include <numeric>
 
-#include "../output.hpp"
 #include "abi/limits.hpp"
+#include "base/output.hpp"
 #include "base/time.hpp"
 #include "base/verbs.hpp"
 #include "config/text.hpp"

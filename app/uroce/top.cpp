@@ -6,8 +6,8 @@
 #include <map>
 #include <thread>
 
-#include "../output.hpp"
 #include "base/error.hpp"
+#include "base/output.hpp"
 #include "base/time.hpp"
 #include "status.hpp"
 
