@@ -39,6 +39,12 @@ uint8_t* move_block_past_libc(uint8_t* block) {
         ::syscall(SYS_mremap, block, kBlock, kBlock, MREMAP_MAYMOVE | MREMAP_FIXED, map(kBlock))));
 }
 
+// The kernel joins the new pages to the old mapping, so the two can grow as one.
+uint8_t* renew_end_and_grow(uint8_t* block) {
+    map_over(block + kBlock - kPage, kPage);
+    return grow_block(block);
+}
+
 // No gap in the address space has room for it to grow in place.
 uint8_t* realloc_block(uint8_t* block) {
     return static_cast<uint8_t*>(std::realloc(block, 1024 * kBlock));
@@ -262,6 +268,7 @@ Table kept_memory_cases() {
         {"mremap-twice", [] { follow_move(map(kBlock), 0, move_block_twice); }},
         {"mremap-larger", [] { follow_move(map(kBlock), 0, grow_block); }},
         {"mremap-partly-registered", [] { follow_move(map(kBlock), kSize, grow_block); }},
+        {"mremap-joined", [] { follow_move(map(kBlock), kSize, renew_end_and_grow); }},
         {"raw-mremap", [] { follow_move(map(kBlock), 0, move_block_past_libc); }},
         {"raw-mremap-partly-registered",
          [] { follow_move(map(kBlock), kSize, move_block_past_libc); }},
