@@ -120,6 +120,26 @@ def test_other_sanitizers(lab, host, compiler, sanitizer):
     assert host.uroce().run("setarch --addr-no-randomize ./open").output == ""
 
 
+def test_thread_sanitizer_still_sees_races(lab, host):
+    """Its report unmaps memory, at a moment when no lock of the program's can be taken."""
+    source = lab.write("race.c", """#include <infiniband/verbs.h>
+        #include <unistd.h>
+        static volatile int word;
+        static void* store(void* unused) { return word = 1, unused; }
+        int main(void) {
+            struct ibv_pd* pd = ibv_alloc_pd(ibv_open_device(ibv_get_device_list(NULL)[0]));
+            pthread_t thread;
+            if (!ibv_reg_mr(pd, (void*)&word, sizeof word, 0)) return 1;
+            pthread_create(&thread, NULL, store, NULL);
+            usleep(100000);
+            store(NULL);
+            return pthread_join(thread, NULL);
+        }""")
+    host.run(["gcc", "-g", "-fsanitize=thread", source, "-libverbs", "-o", "race"])
+    failed = host.uroce().run("setarch --addr-no-randomize ./race", check=False)
+    assert "SUMMARY: ThreadSanitizer: data race" in failed.stderr
+
+
 DLOPEN = """import ctypes, os, sys
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_void_p
 libc = ctypes.CDLL(None)

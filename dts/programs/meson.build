@@ -21,8 +21,11 @@ foreach name, sanitizer : {'verbs-processes': [], 'verbs-processes-asan': ['-fsa
         override_options: ['optimization=0', 'b_sanitize=none'],
     )
 endforeach
-executable('verbs-stress', 'verbs_stress.cpp', dependencies: [base, ibverbs],
-    override_options: 'optimization=1')
+executable('verbs-stress', 'verbs_stress.cpp',
+    get_option('b_sanitize') == 'none' ? [] : 'sanitizer_start.cpp',
+    dependencies: [base, ibverbs, dependency('dl')],
+    override_options: ['optimization=1', 'unity=off'],
+)
 executable('guest-check',
     'guest_check/copies.cpp',
     'guest_check/costs.cpp',

@@ -203,6 +203,29 @@ void addresses_reused_among_threads() {
     for (std::future<void>& thread : threads) thread.get();
 }
 
+// Other threads map, move and unmap the address that a region has only just left.
+void moved_among_threads() {
+    const Nic nic;
+    const auto churn = [] {
+        unmap(move_away(map(kSize), kSize), kSize);
+        std::this_thread::sleep_for(1us);
+    };
+    Background first(churn), second(churn);
+    const Link link(nic.pd);
+    const Buffer source(nic.pd, 1);
+    for (int round = 0; round < 2000; ++round) {
+        uint8_t* block = map(kSize);
+        const Mr region = reg_mr(nic.pd, block, kSize);
+        uint8_t* moved = move_away(block, kSize);
+        REQUIRE(perform(link.client.qp, request(IBV_WR_RDMA_WRITE, {number(block), region->rkey}),
+                        source.sge()) == IBV_WC_SUCCESS);
+        REQUIRE(holds(moved, source.bytes));
+        unmap(moved, kSize);
+    }
+    first.finish();
+    second.finish();
+}
+
 // What a child does to its copy is no loss to the parent, nor the other way round.
 void unmapped_in_a_child() {
     const Nic nic;
@@ -278,6 +301,7 @@ Table kept_memory_cases() {
         {"mremap-half", half_moved},
         {"mremap-two-contexts", moved_in_two_contexts},
         {"mremap-under-traffic", [] { under_traffic(move_block); }},
+        {"mremap-among-threads", moved_among_threads},
         {"mprotect-read", [] { protected_as(PROT_READ); }},
         {"mprotect-none", [] { protected_as(PROT_NONE); }},
         {"mprotect-under-traffic", [] { under_traffic(protect_briefly); }},
