@@ -135,7 +135,7 @@ int run(const Target& target, RunOptions options, const std::vector<std::string>
     add_shims(libraries, program ? find_stock_library(*program) : "");
     set_variable(abi::kSocketVariable, daemon.socket);
     set_variable(abi::kDeviceVariable, device);
-    set_variable("UROCE_STRICT", options.strict ? "1" : "");
+    set_variable(abi::kStrictVariable, options.strict ? "1" : "");
     if (const std::string_view guest = text_of(daemon.terms.guest_socket); !guest.empty())
         set_variable(abi::kGuestVariable, fmt::format("{}={}", daemon.socket, guest));
     bequeath(daemon.connection);

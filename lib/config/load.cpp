@@ -115,7 +115,7 @@ Device read_device(const Value& value, size_t index, Claims& daemon) {
     Device device{.name = name ? name->parse(parse_device_name) : fmt::format("uroce{}", index)};
     daemon.add("device " + quote(device.name), name.value_or(value));
     read_attachment(table, device, daemon);
-    const toml::source_region& source =
+    const toml::source_region source =
         table.find("port").value_or(table.find("interface").value_or(value)).node().source();
     device.place = fmt::format("{}:{}: ", source.path ? *source.path : "", source.begin.line);
 
