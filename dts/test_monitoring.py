@@ -105,7 +105,7 @@ def test_top_shows_rates_and_the_busiest_qp_first(busy):
     top = busy.machine.start("uroce top --interval 0.2", env=busy.env)
     rate, count = r" +[\d.]+ [kMG]b/s", r" +[1-9][\d.]*( [kM])?"
     screens = top.expect(rf"CNPS/s\nuroce0 +up +3({rate}{count}){{2}}({count}){{2}} +0\n\n.*\n"
-                         rf"(uroce0 +1[89] +RC .* \?\[2Jbusy{rate}{rate} .*\n){{2}}"
+                         rf"(uroce0 +1[89] +RC .* \\x1b\[2Jbusy{rate}{rate} .*\n){{2}}"
                          r"uroce0 +17 +RC .* uroce-peer +0 b/s +0 b/s +0 +0$").string
     print(screens)
     assert "\033" not in screens + busy.control("status").stdout
