@@ -2,7 +2,6 @@
 
 #include <linux/mempolicy.h>
 #include <sched.h>
-#include <sys/personality.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -75,7 +74,6 @@ void shed_inheritance() {
     ::syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
     ::prctl(PR_SET_TIMERSLACK, kUsualTimerSlack);
     ::prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0);
-    ::personality(PER_LINUX);
     ::umask(S_IWGRP | S_IWOTH);
     std::ofstream("/proc/self/oom_score_adj") << 0;
 }
