@@ -13,8 +13,8 @@ from framework.frames import BTH, Wire
 CASES = """window-1 window-2 local-invalidate send-with-invalidate reregistration iova
     explicit-paging implicit-paging prefetch device-memory xrc srq-limit srq-resize last-wqe
     cq-resize timestamps drain domains queue-limits path-migration receiver-not-ready qkey-counter
-    rate-limit sysfs arm-with-unpolled held-back filled-before-complete verbs-inside-a-batch
-    reset-beside-posts destroy-among-flushes steady-wall-clock""".split()
+    rate-limit sysfs arm-with-unpolled held-back filled-before-complete
+    destroy-among-flushes steady-wall-clock""".split()
 
 # The case of verbs-features that shows each flag to be true.
 CLAIMS = {
@@ -47,6 +47,13 @@ def nic(request, module_lab):
 @pytest.mark.parametrize("case", CASES)
 def test_feature(nic, features, case):
     nic.run([features, case])
+
+
+@pytest.mark.parametrize("case", ["verbs-inside-a-batch", "reset-beside-posts", "srq-beside-posts"])
+def test_other_threads(nic, features, case):
+    """devtools/test also runs this under TSan, which some kernels' address randomization stops."""
+    nic.machine.run(["setarch", "--addr-no-randomize", "uroce", "run", "--", features, case],
+                    env=nic.env)
 
 
 def test_every_claim_has_a_case(host):

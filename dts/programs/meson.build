@@ -10,7 +10,8 @@ executable('verbs-features',
     'verbs_features/memory.cpp',
     'verbs_features/posting.cpp',
     'verbs_features/queues.cpp',
-    dependencies: [base, ibverbs, threads],
+    get_option('b_sanitize') == 'none' ? [] : 'sanitizer_start.cpp',
+    dependencies: [base, ibverbs, threads, dependency('dl')],
     override_options: ['optimization=0'],
 )
 foreach name, sanitizer : {'verbs-processes': [], 'verbs-processes-asan': ['-fsanitize=address']}

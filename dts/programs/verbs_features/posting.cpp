@@ -150,6 +150,25 @@ void reset_beside_posts() {
     for (int i = 0; i < 16; ++i) next_success(loop.cq.get());
 }
 
+// Receives keep their order while another thread resizes and queries their SRQ.
+void srq_beside_posts() {
+    const Nic nic;
+    const Buffer inbox(nic.pd, 1);
+    const Srq srq = create_srq(nic.pd, 8);
+    const Link link(nic.pd, IBV_QPT_RC, srq.get());
+    std::jthread resizer([&](const std::stop_token& stop) {
+        for (uint32_t round = 0; !stop.stop_requested(); ++round) {
+            ibv_srq_attr attributes{.max_wr = round % 2 ? 8U : 100U};
+            must(ibv_modify_srq(srq.get(), &attributes, IBV_SRQ_MAX_WR), "resize an SRQ");
+            must(ibv_query_srq(srq.get(), &attributes), "query an SRQ");
+        }
+    });
+    for (uint64_t id = 0; id < 200; ++id) {
+        expect_message(link.server.qp, inbox.sge(), id);
+        if (id >= 4) REQUIRE(link.send().wr_id == id - 4);
+    }
+}
+
 // The CQ stays full while QPs come and go, for several times its size.
 void destroy_among_flushes() {
     constexpr uint32_t kEach = 8;
@@ -215,6 +234,7 @@ cases::Table posting_cases() {
             {"filled-before-complete", filled_before_complete},
             {"verbs-inside-a-batch", verbs_inside_a_batch},
             {"reset-beside-posts", reset_beside_posts},
+            {"srq-beside-posts", srq_beside_posts},
             {"destroy-among-flushes", destroy_among_flushes},
             {"steady-wall-clock", steady_wall_clock},
             {"received-bytes", received_bytes}};
