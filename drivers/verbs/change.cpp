@@ -3,7 +3,7 @@
 #include "shim/saved_errno.hpp"
 #include "shim/uncancellable.hpp"
 #include "verbs/context.hpp"
-#include "verbs/unmapping.hpp"
+#include "verbs/wrappers.hpp"
 
 namespace uroce::verbs {
 namespace {

@@ -17,6 +17,7 @@ shared_library('ibverbs',
     'domains.cpp',
     'dv.cpp',
     'events.cpp',
+    'freeing.cpp',
     'mappings.cpp',
     'memory.cpp',
     'post.cpp',
@@ -35,7 +36,7 @@ shared_library('ibverbs',
     gnu_symbol_visibility: 'inlineshidden',
     link_depends: ['version.map', stock_alias],
     link_args: [
-        '-Wl,-z,initfirst',  # see unmapping.cpp and process.cpp
+        '-Wl,-z,initfirst',  # see the constructors
         '-Wl,-z,now',  # lazy binding takes kilobytes of the caller's stack
         '-Wl,--version-script=' + meson.current_source_dir() / 'version.map',
         '-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(stock_alias.full_path()),

@@ -1,7 +1,7 @@
 #include "verbs/registrations.hpp"
 
 #include "base/pages.hpp"
-#include "verbs/unmapping.hpp"
+#include "verbs/wrappers.hpp"
 
 namespace uroce::verbs {
 

@@ -1,0 +1,92 @@
+// glibc's allocator makes its system calls itself, so its two ways of returning memory are followed
+// here, as unmapping.cpp follows the rest. Other allocators call munmap and madvise.
+#include <gnu/libc-version.h>
+#include <valgrind/valgrind.h>
+
+#include "base/pages.hpp"
+#include "shim/interpose.hpp"
+#include "verbs/change.hpp"
+#include "verbs/registrations.hpp"
+#include "verbs/wrappers.hpp"
+
+extern "C" void* __curbrk;
+
+namespace uroce::verbs {
+namespace {
+
+bool allocator_is_glibc = false;
+
+// Empty unless the block is a mapping of its own.
+Interval own_mapping(const void* block) {
+    constexpr size_t kIsMapped = 2, kFlags = 7;
+    const auto* header = static_cast<const size_t*>(block) - 2;
+    if (!(header[1] & kIsMapped)) return {};
+    return {number(header) - header[0], number(header) + (header[1] & ~kFlags)};
+}
+
+class HeapWatch {
+public:
+    HeapWatch() = default;
+    HeapWatch(const HeapWatch&) = delete;
+    ~HeapWatch() {
+        if (const uint64_t end = heap_end(); end < end_) report({end, end_});
+    }
+
+private:
+    static uint64_t heap_end() {
+        return page_end(number(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)));
+    }
+    // Another thread may have grown the heap again, and registered the new part.
+    [[gnu::noinline]] static void report(Interval trimmed) {
+        Change change(trimmed);
+        change.keep(std::max(heap_end(), trimmed.from) - trimmed.from, trimmed.from);
+    }
+
+    uint64_t end_ = heap_end();
+};
+
+bool follows_allocator(const void* block) {
+    return block && allocator_is_glibc && Registrations::may_exist();
+}
+
+}  // namespace
+
+UROCE_INTERPOSE(void, free, (void* block)) {
+    if (!follows_allocator(block)) return next_free(block);
+    if (const Interval mapping = own_mapping(block); !mapping.empty()) {
+        Change change(mapping);
+        change.lose_all();
+        return next_free(block);
+    }
+    const HeapWatch watch;
+    next_free(block);
+}
+
+UROCE_INTERPOSE(void*, realloc, (void* block, size_t size)) {
+    if (!follows_allocator(block)) return next_realloc(block, size);
+    const Interval before = own_mapping(block);
+    if (before.empty()) {
+        const HeapWatch watch;
+        return next_realloc(block, size);
+    }
+    const uint64_t offset = number(block) - before.from;
+    Change change(before);
+    void* result = next_realloc(block, size);
+    if (!result && size != 0) return result;
+    const Interval after = result ? own_mapping(result) : Interval();
+    number(result) - after.from == offset ? change.keep(after.size(), after.from)
+                                          : change.lose_all();
+    return result;
+}
+
+bool wrappers_may_allocate() { return allocator_is_glibc; }
+
+// With -z initfirst, this runs even before a sanitizer starts.
+[[gnu::constructor(101)]] static void find_allocator() {
+    next_realloc.find();
+    // Valgrind replaces the allocator inside the C library.
+    allocator_is_glibc = library_of(next_free.find()) == library_of(::gnu_get_libc_version()) &&
+                         !RUNNING_ON_VALGRIND;
+}
+
+}  // namespace uroce::verbs
