@@ -4,9 +4,9 @@
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <valgrind/valgrind.h>
 
 #include "base/error.hpp"
+#include "verbs/memcheck.hpp"
 #include "verbs/process.hpp"
 
 namespace uroce::verbs {
@@ -25,7 +25,7 @@ Fd open_memory() {
 
 // Valgrind would warn of a call that it doesn't know.
 Fd open_userfaults() {
-    if (RUNNING_ON_VALGRIND) return {};
+    if (under_valgrind) return {};
     return Fd(static_cast<int>(::syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY)));
 }
 

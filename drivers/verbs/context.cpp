@@ -1,7 +1,5 @@
 #include "verbs/context.hpp"
 
-#include <valgrind/memcheck.h>
-
 #include <thread>
 
 #include "shim/saved_errno.hpp"
@@ -143,8 +141,6 @@ uint8_t* Context::map(abi::Location location) {
 abi::Ring Context::map(const abi::RingLayout& ring) {
     if (ring.capacity == 0) return {};
     uint8_t* memory = map(ring.location);
-    // An earlier queue may have left bytes here that a program sent without initialising them.
-    VALGRIND_MAKE_MEM_DEFINED(memory, ring.size());
     return {memory, ring};
 }
 

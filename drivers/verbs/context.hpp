@@ -122,9 +122,9 @@ public:
             return scatter_with_care(entry);
         std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
     }
-    const uint8_t* find_readable(const ibv_sge& sge) const {
+    bool gather(const ibv_sge& sge, uint8_t* to) const {
         const Registrations* registered = registrations_if_any();
-        return registered ? registered->find_readable(sge) : nullptr;
+        return registered && registered->gather(sge, to);
     }
 
     // In a forked child, before anything else runs.

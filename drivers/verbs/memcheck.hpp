@@ -20,7 +20,7 @@ inline void expect_daemon_to_fill(std::span<const ibv_sge> sges) {
         for (const ibv_sge& sge : sges) mark_defined(sge.addr, sge.length);
 }
 
-// For shared memory, which an earlier queue may have left uninitialised bytes in.
+// For a writable region, and for a ring, which an earlier one may have left uninitialised bytes in.
 inline void expect_daemon_to_fill(const void* memory, size_t size) {
     if (under_valgrind) mark_defined(reinterpret_cast<uint64_t>(memory), size);
 }

@@ -1,7 +1,6 @@
 // Regions, windows and device memory.
-#include <valgrind/memcheck.h>
-
 #include "verbs/mappings.hpp"
+#include "verbs/memcheck.hpp"
 #include "verbs/objects.hpp"
 
 #undef ibv_reg_mr
@@ -22,7 +21,7 @@ struct Region : ibv_mr {
         length = defined.length;
         Context::of(context).registrations_if_any()->add(*this, defined, std::move(alias));
         if (is_pinned(defined) && (defined.access & IBV_ACCESS_LOCAL_WRITE))
-            VALGRIND_MAKE_MEM_DEFINED_IF_ADDRESSABLE(addr, length);
+            expect_daemon_to_fill(addr, length);
     }
     Alias lose_effect() const {
         Registrations* registered = Context::of(context).registrations_if_any();

@@ -8,6 +8,7 @@
 #include "abi/memory.hpp"
 #include "base/interval_set.hpp"
 #include "base/mapping.hpp"
+#include "verbs/gathering.hpp"
 #include "verbs/mappings.hpp"
 #include "verbs/process.hpp"
 #include "verbs/readable_regions.hpp"
@@ -48,10 +49,14 @@ public:
     // For a change that the daemon could not be told of. From then on it makes every copy.
     static void note_unreported_change() { unreported_ = true; }
 
-    // Where a post may read these bytes by itself, or null if it must leave that to the worker.
-    const uint8_t* find_readable(const ibv_sge& sge) const {
-        const uint8_t* bytes = readable_.find(sge);
-        return bytes && is_intact(sge.lkey >> 8) ? bytes : nullptr;
+    // Copies a small payload for a post. False if it must leave that to the worker.
+    bool gather(const ibv_sge& sge, uint8_t* to) const {
+        const uint8_t* from = readable_.find(sge);
+        if (!from) return false;
+        const Gathering gathering;
+        if (!is_intact(sge.lkey >> 8)) return false;
+        std::copy_n(from, sge.length, to);
+        return true;
     }
 
 private:

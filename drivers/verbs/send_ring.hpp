@@ -192,9 +192,8 @@ private:
 
         auto* to = reinterpret_cast<uint8_t*>(sges_of(request) + sges.size());
         for (const ibv_sge& sge : sges) {
-            const uint8_t* from = host_->find_readable(sge);
-            if (!from) return;
-            to = std::copy_n(from, sge.length, to);
+            if (!host_->gather(sge, to)) return;
+            to += sge.length;
         }
         request.flags |= abi::kSendCarriesPayload;
     }

@@ -69,10 +69,7 @@ void Arena::grow(size_t least) {
     if (total_ + size > kMaxSize || chunks_.size() == abi::kMaxChunks)
         fail(ENOMEM, "the context's queues would take more than {} GiB", kMaxSize >> 30);
     Account::Claim descriptor = account_.claim_descriptors(1);
-    constexpr std::string_view kAction = "make shared memory";
-    Fd file(check(::memfd_create("uroce-queues", MFD_CLOEXEC | MFD_ALLOW_SEALING), kAction));
-    check(::ftruncate(file.get(), size), kAction);
-    check(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), kAction);
+    Fd file = make_shared_memory("uroce-queues", size);
     Mapping mapping(file.get(), size);
     chunks_.push_back({std::move(file), std::move(mapping), std::move(descriptor)});
     used_of_last_ = 0;

@@ -20,10 +20,11 @@ struct Host {
         std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
     }
     // The library knows only some regions.
-    const uint8_t* find_readable(const ibv_sge& sge) {
-        if ((sge.lkey >> 8) % 4 == 0) return nullptr;
+    bool gather(const ibv_sge& sge, uint8_t* to) {
+        if ((sge.lkey >> 8) % 4 == 0) return false;
         ++pieces_copied;
-        return bytes_of(sge).data();
+        std::ranges::copy(bytes_of(sge), to);
+        return true;
     }
 
     uint64_t pieces_copied = 0;
