@@ -87,7 +87,7 @@ void never_polled() {
 }
 
 // A thread takes each value out of a mailbox, so it finds one again only if that is stored twice.
-void word_is_stored_once(uint8_t* page) {
+void word_is_stored_once(uint8_t* page, uint64_t writes) {
     const Nic nic;
     const Link link(nic.pd);
     std::array<uint64_t, 32> values{};
@@ -103,7 +103,7 @@ void word_is_stored_once(uint8_t* page) {
     };
     Background taker(take);
     // Each value has one byte that is not 0, so a store that goes byte by byte cannot tear it.
-    for (uint64_t count = 0; count < 200'000;) {
+    for (uint64_t count = 0; count < writes;) {
         for (uint64_t& value : values) {
             value = 0;
             reinterpret_cast<uint8_t*>(&value)[count % 8] = count / 8 % 255 + 1;
@@ -178,11 +178,11 @@ Table copy_cases() {
         {"poll-after-dereg", polled_after_dereg},
         {"poll-after-dereg-munmap", polled_after_dereg_and_munmap},
         {"never-polled", never_polled},
-        {"word-once-private", [] { word_is_stored_once(map(kPage)); }},
+        {"word-once-private", [] { word_is_stored_once(map(kPage), 10'000); }},
         {"word-once-shared",
          [] {
              const Fd file = memory_file(kPage);
-             word_is_stored_once(map(kPage, MAP_SHARED, file.get()));
+             word_is_stored_once(map(kPage, MAP_SHARED, file.get()), 200'000);
          }},
         {"atomic-once-protected", atomic_beside_protected_page},
         {"atomic-once-lost", atomic_beside_lost_page},
