@@ -54,7 +54,8 @@ def test_late_writes_are_explained_once_for_each_region(run):
 
 @cases("""mremap mremap-twice mremap-larger mremap-partly-registered mremap-in-place mremap-half
           mremap-two-contexts mremap-under-traffic raw-mremap raw-mremap-partly-registered
-          mremap-joined realloc realloc-partly-registered mprotect-read mprotect-none
+          mremap-joined mremap-joined-start realloc realloc-partly-registered
+          mprotect-read mprotect-none
           mremap-among-threads mprotect-under-traffic madv-free failed-calls lost-unused dlsym
           shared-memfd shared-closed-memfd shared-anonymous shared-system-v shared-mapped-again""")
 def test_a_region_keeps_its_pages(run):

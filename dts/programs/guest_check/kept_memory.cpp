@@ -45,6 +45,8 @@ uint8_t* renew_end_and_grow(uint8_t* block) {
     return grow_block(block);
 }
 
+uint8_t* renew_start_and_move(uint8_t* block) { return move_block(map_over(block, kPage)); }
+
 // No gap in the address space has room for it to grow in place.
 uint8_t* realloc_block(uint8_t* block) {
     return static_cast<uint8_t*>(std::realloc(block, 1024 * kBlock));
@@ -292,6 +294,7 @@ Table kept_memory_cases() {
         {"mremap-larger", [] { follow_move(map(kBlock), 0, grow_block); }},
         {"mremap-partly-registered", [] { follow_move(map(kBlock), kSize, grow_block); }},
         {"mremap-joined", [] { follow_move(map(kBlock), kSize, renew_end_and_grow); }},
+        {"mremap-joined-start", [] { follow_move(map(kBlock), kSize, renew_start_and_move); }},
         {"raw-mremap", [] { follow_move(map(kBlock), 0, move_block_past_libc); }},
         {"raw-mremap-partly-registered",
          [] { follow_move(map(kBlock), kSize, move_block_past_libc); }},
