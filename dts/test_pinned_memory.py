@@ -35,7 +35,8 @@ def run(daemon_without, tree, case, forbidden):
 @cases("""munmap munmap-no-successor mmap-over mremap-over mremap-smaller mremap-munmap shmat-over
           dontneed free realloc-smaller heap-shrinks malloc-trim brk truncate truncate-private
           raw-munmap raw-mmap-over raw-dontneed thread-arena thread-stack hole registered-again
-          two-contexts raw-two-contexts half-shared unmapped-in-child own-userfaultfd""")
+          syscall-munmap two-contexts raw-two-contexts half-shared unmapped-in-child
+          own-userfaultfd""")
 def test_lost_pages_take_writes_and_refuse_reads(run):
     assert LOSS in run("--explain").stderr
 
@@ -55,8 +56,8 @@ def test_late_writes_are_explained_once_for_each_region(run):
 @cases("""mremap mremap-twice mremap-larger mremap-partly-registered mremap-in-place mremap-half
           mremap-two-contexts mremap-under-traffic raw-mremap raw-mremap-partly-registered
           mremap-joined mremap-joined-start realloc realloc-partly-registered
-          mprotect-read mprotect-none
-          mremap-among-threads mprotect-under-traffic madv-free failed-calls lost-unused dlsym
+          mremap-among-threads mprotect-read mprotect-none mprotect-under-traffic
+          madv-free failed-calls lost-unused dlsym
           shared-memfd shared-closed-memfd shared-anonymous shared-system-v shared-mapped-again""")
 def test_a_region_keeps_its_pages(run):
     assert run("--explain", "--strict").output == ""

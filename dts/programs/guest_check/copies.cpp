@@ -36,7 +36,7 @@ void polled_after_munmap() {
 void polled_after_raw_munmap() {
     for (const bool has_successor : {true, false}) {
         const Unpolled unpolled;
-        check(::syscall(SYS_munmap, unpolled.inbox, kSize), "unmap");
+        check(raw_syscall(SYS_munmap, unpolled.inbox, kSize), "unmap");
         if (has_successor) reuse(unpolled.inbox);
         unpolled.poll();
         REQUIRE(!has_successor || is_as_reused(unpolled.inbox));

@@ -35,8 +35,8 @@ uint8_t* move_block_twice(uint8_t* block) {
 uint8_t* grow_block(uint8_t* block) { return move_away(block, kBlock, 4 * kBlock); }
 
 uint8_t* move_block_past_libc(uint8_t* block) {
-    return mapped(reinterpret_cast<void*>(
-        ::syscall(SYS_mremap, block, kBlock, kBlock, MREMAP_MAYMOVE | MREMAP_FIXED, map(kBlock))));
+    return mapped(reinterpret_cast<void*>(raw_syscall(SYS_mremap, block, kBlock, kBlock,
+                                                      MREMAP_MAYMOVE | MREMAP_FIXED, map(kBlock))));
 }
 
 // The kernel joins the new pages to the old mapping, so the two can grow as one.

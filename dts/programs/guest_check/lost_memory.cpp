@@ -110,19 +110,23 @@ void after_brk() {
     });
 }
 
-void after_raw_munmap() {
+void after_munmap_by_syscall() {
     lose_mapping([](uint8_t* block) { check(::syscall(SYS_munmap, block, kBlock), "unmap"); });
+}
+
+void after_raw_munmap() {
+    lose_mapping([](uint8_t* block) { check(raw_syscall(SYS_munmap, block, kBlock), "unmap"); });
 }
 
 void after_raw_mmap_over() {
     lose_mapping([](uint8_t* block) {
-        check(::syscall(SYS_mmap, block, kBlock, kReadWrite, kPrivate | MAP_FIXED, -1, 0), "map");
+        check(raw_syscall(SYS_mmap, block, kBlock, kReadWrite, kPrivate | MAP_FIXED, -1, 0), "map");
     });
 }
 
 void after_raw_dontneed() {
     lose_mapping([](uint8_t* block) {
-        check(::syscall(SYS_madvise, block, kBlock, MADV_DONTNEED), "discard");
+        check(raw_syscall(SYS_madvise, block, kBlock, MADV_DONTNEED), "discard");
     });
 }
 
@@ -240,7 +244,7 @@ void lose_in_two_contexts(void (*lose)(void*, size_t)) {
     require_lost(late.get(), block + kSize);
 }
 
-void raw_unmap(void* at, size_t size) { check(::syscall(SYS_munmap, at, size), "unmap"); }
+void raw_unmap(void* at, size_t size) { check(raw_syscall(SYS_munmap, at, size), "unmap"); }
 
 // Once the call has returned, no WRITE that was under way may reach the new pages.
 void lost_under_traffic() {
@@ -318,6 +322,7 @@ Table lost_memory_cases() {
         {"heap-shrinks", after_heap_shrinks},
         {"malloc-trim", after_malloc_trim},
         {"brk", after_brk},
+        {"syscall-munmap", after_munmap_by_syscall},
         {"raw-munmap", after_raw_munmap},
         {"raw-mmap-over", after_raw_mmap_over},
         {"raw-dontneed", after_raw_dontneed},

@@ -1,6 +1,7 @@
 // What the cases share.
 #pragma once
 
+#include <dlfcn.h>
 #include <sys/syscall.h>
 
 #include <array>
@@ -35,6 +36,10 @@ Table cost_cases();
 inline constexpr size_t kBlock = 256 * kPage;
 // Payloads of these sizes take different ways to and from memory.
 inline constexpr std::array kSizes{8U, 64U, 256U, kSize};
+
+// The C library's own, which no preloaded library stands before.
+inline const auto raw_syscall =
+    reinterpret_cast<long (*)(long, ...)>(::dlsym(::dlopen("libc.so.6", RTLD_LAZY), "syscall"));
 
 inline void fill(uint8_t* at, const Bytes& bytes) { std::ranges::copy(bytes, at); }
 
@@ -157,7 +162,8 @@ inline void require_unreadable(const ibv_mr* region, const void* address) {
 // Gives the kSize bytes at `address` a new owner. It goes past libc and replaces no mapping, so
 // that nothing can take it for the loss itself.
 inline void reuse(uint8_t* address) {
-    if (::syscall(SYS_mmap, address, kSize, kReadWrite, kPrivate | MAP_FIXED_NOREPLACE, -1, 0) < 0)
+    if (raw_syscall(SYS_mmap, address, kSize, kReadWrite, kPrivate | MAP_FIXED_NOREPLACE, -1, 0) <
+        0)
         REQUIRE(errno == EEXIST);
     fill(address, pattern(77));
 }
