@@ -74,7 +74,7 @@ def test_a_worker_without_memory_goes_on(host, lab, tree, rule):
     failures = lab.directory / "failures"
     daemon = host.daemon(env={"LD_PRELOAD": tree.program("no-worker-memory.so"),
                               "NO_WORKER_MEMORY": str(failures)})
-    command = f"{tree.program('verbs-check')} -n 0 -q 2 -t 8 -p 19000 --ack-timeout 16"
+    command = f"{tree.program('verbs-check')} -n 0 -e -q 2 -t 8 -p 19000 --ack-timeout 16"
     server, client = start_pair(daemon, command, daemon, f"{command} 127.0.0.1", ready=19000)
     client.expect("^running")
     host.run(["touch", failures])

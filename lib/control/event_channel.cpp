@@ -19,6 +19,8 @@ EventChannel::EventChannel(EventLoop& loop)
 bool EventChannel::post(const abi::Event& event) {
     const std::scoped_lock lock(lock_);
     if (backlog_.size() == kLongestBacklog) return false;
+    // Only a backlog allocates, so a lack of memory loses no event of a program that keeps up.
+    if (backlog_.empty() && try_send(event)) return true;
     backlog_.push_back(event);
     if (backlog_.size() == 1) send_backlog();
     return true;

@@ -7,6 +7,8 @@
 #include <chrono>
 #include <utility>
 
+#include "transport/best_effort.hpp"
+
 namespace uroce::worker {
 namespace {
 
@@ -106,7 +108,11 @@ void Capture::record_from_switch(unsigned device, wire::Bytes frame) {
 void Capture::append(Reader& reader, unsigned device, Direction direction, wire::Bytes frame,
                      std::string_view comment) {
     if (reader.stopped) return;
-    if (reader.buffer.size() - reader.written > kMostBuffered) {
+    // Room comes first, because a block cannot be left half written.
+    constexpr size_t kMostOverhead = 128;
+    const size_t end = reader.buffer.size() + frame.size() + comment.size() + kMostOverhead;
+    if (reader.buffer.size() - reader.written > kMostBuffered ||
+        !transport::best_effort([&] { reader.buffer.reserve(end); })) {
         ++reader.lost_since_last;
         ++lost_;
         return;

@@ -38,7 +38,7 @@ inline void ring_garbage() {
             // Small numbers pass for indices and lengths. The last pass leaves nothing sensible.
             for (const uint64_t mask : {0x0000'007f'0000'007fUL, 0x0101'0101'0101'0101UL, ~0UL}) {
                 for (const std::span<uint64_t> words : shared_queues())
-                    for (uint64_t& word : words.first(64 * kPage / sizeof(uint64_t)))
+                    for (uint64_t& word : words.first(192 * kPage / sizeof(uint64_t)))
                         if (mask == ~0UL || random() % 8 == 0) word = random() & mask;
                 ::usleep(2000);
             }
@@ -47,7 +47,7 @@ inline void ring_garbage() {
             ibv_qp_init_attr created{};
             while (attributes.qp_state != IBV_QPS_ERR) {
                 for (const std::span<uint64_t> words : shared_queues())
-                    std::ranges::fill(words.first(64 * kPage / sizeof(uint64_t)),
+                    std::ranges::fill(words.first(192 * kPage / sizeof(uint64_t)),
                                       ~0UL << 16 | 0x7fff);
                 for (const std::span<uint64_t> words : shared_queues())
                     std::ranges::fill(words.first(sizeof(abi::Doorbell) / sizeof(uint64_t)), ~0UL);
