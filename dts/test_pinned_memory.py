@@ -10,7 +10,7 @@ from framework.confined import FORBIDDEN, Confined
 LOSS = "unmapped while it was registered"
 
 # Only a userfaultfd shows what goes past the C library's exported functions.
-NEED_USERFAULTFD = ("raw-", "thread-", "own-userfaultfd")
+NEED_USERFAULTFD = ("raw-", "thread-", "own-userfaultfd", "malloc-trim")
 
 
 def cases(names):

@@ -41,7 +41,7 @@ Change::Change(Interval pages, bool spares_shared) : pages_(pages) {
             Registrations::note_unreported_change();
         }
     }
-    Gathering::await_those_begun();
+    Copying::await_those_begun();
 }
 
 Change::~Change() {

@@ -180,7 +180,8 @@ void Context::scatter_with_care(const abi::Cqe& entry) {
     if (!is_absent)
         status_of([&] { call(request); });
     else if (fault_in(entry.target.address, entry.byte_len, true))
-        std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
+        store_few_once(reinterpret_cast<void*>(entry.target.address), entry.payload,
+                       entry.byte_len);
 }
 
 // A full queue is how many programs pace themselves, so it is no misuse, and rarely worth a word.

@@ -118,9 +118,7 @@ public:
     // Copies a small message out of its completion, which is being polled.
     void scatter(const abi::Cqe& entry) {
         const Registrations* registered = registrations_if_any();
-        if (!registered || !registered->is_intact(entry.target.region))
-            return scatter_with_care(entry);
-        std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
+        if (!registered || !registered->scatter(entry)) scatter_with_care(entry);
     }
     bool gather(const ibv_sge& sge, uint8_t* to) const {
         const Registrations* registered = registrations_if_any();

@@ -2,10 +2,17 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include "base/fd.hpp"
 
 namespace uroce::verbs {
+
+// For a number that another thread may be opening or closing. TSan takes the C library's fstat for
+// a use of the file, and would report a race in a correct program.
+inline bool peek_at(int number, struct stat& status) {
+    return ::syscall(SYS_fstat, number, &status) == 0;
+}
 
 // Which open file a number meant. A program may close any descriptor, and its number is soon
 // another's.
@@ -20,7 +27,7 @@ public:
 private:
     static ino_t inode_of(int number) {
         struct stat status{};
-        return ::fstat(number, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+        return peek_at(number, status) && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
     }
 
     int number_ = -1;

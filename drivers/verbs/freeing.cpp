@@ -79,11 +79,26 @@ UROCE_INTERPOSE(void*, realloc, (void* block, size_t size)) {
     return result;
 }
 
+UROCE_INTERPOSE(int, malloc_trim, (size_t pad)) {
+    const HeapWatch watch;
+    return next_malloc_trim(pad);
+}
+
+UROCE_INTERPOSE_UNSEEN(int, brk, (void* end)) {
+    const HeapWatch watch;
+    return next_brk(end);
+}
+
+UROCE_INTERPOSE_UNSEEN(void*, sbrk, (intptr_t increment)) {
+    const HeapWatch watch;
+    return next_sbrk(increment);
+}
+
 bool wrappers_may_allocate() { return allocator_is_glibc; }
 
 // With -z initfirst, this runs even before a sanitizer starts.
 [[gnu::constructor(101)]] static void find_allocator() {
-    next_realloc.find();
+    next_realloc.find(), next_brk.find(), next_sbrk.find();
     // Valgrind replaces the allocator inside the C library.
     allocator_is_glibc = library_of(next_free.find()) == library_of(::gnu_get_libc_version()) &&
                          !RUNNING_ON_VALGRIND;

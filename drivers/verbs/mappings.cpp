@@ -19,6 +19,7 @@
 #include "base/pages.hpp"
 #include "shim/saved_errno.hpp"
 #include "shim/uncancellable.hpp"
+#include "verbs/descriptor.hpp"
 
 namespace uroce::verbs {
 namespace {
@@ -35,6 +36,11 @@ struct Area {
     dev_t device = 0;
     uint64_t inode = 0;
     std::array<char, 256> name{};  // empty if it is longer
+
+    bool is_private_anonymous() const {
+        return !is_shared &&
+               (inode == 0 || std::string_view(name.data()).starts_with("/anon_hugepage"));
+    }
 };
 
 // struct procmap_query, of Linux 6.11.
@@ -139,7 +145,7 @@ Fd find_file(const Area& area, int newest) {
     for (int tried = 0; tried < 2 * kMostTried; ++tried) {
         const int number =
             tried < std::min(newest, kMostTried) ? newest - 1 - tried : 2 * kMostTried - 1 - tried;
-        if (struct stat status{}; ::fstat(number, &status) == 0 && status.st_ino == area.inode)
+        if (struct stat status{}; peek_at(number, status) && status.st_ino == area.inode)
             if (Fd path =
                     open_if_mapped(fmt::format("/proc/thread-self/fd/{}", number).c_str(), area))
                 return path;
@@ -156,7 +162,7 @@ bool fault_in(uint64_t address, uint64_t length, bool writable) {
                      writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) == 0;
 }
 
-Alias::Alias(Interval pages) {
+Alias::Alias(Interval pages) : original_(pages) {
     if (aliases >= kMostAliases) return;
     const long start = ::syscall(SYS_mremap, pages.from, 0, pages.size(), MREMAP_MAYMOVE, 0);
     if (start == -1) return;
@@ -174,36 +180,47 @@ Alias::~Alias() {
 SharedPages examine_mappings(abi::RegisterRegion& region) {
     const Interval pages = pages_of(region.address, region.length);
     Areas areas;
+    SharedPages shared;
     Interval whole;
+    bool is_anonymous = true;
+    bool is_aliased = true;
     for (uint64_t next = pages.from; next < pages.to; next = whole.to) {
         const std::optional<Area> area = areas.at(next);
-        if (area && area->is_shared && whole.empty() && area->addresses.to >= pages.to) {
-            SharedPages shared{Alias(pages), find_file(*area, areas.descriptor())};
-            if (shared.alias) region.alias = shared.alias.start() + (region.address - pages.from);
-            region.file_offset = area->offset + (region.address - area->addresses.from);
-            return shared;
-        }
-        if (!area || area->is_shared) return {};
+        if (!area) return shared;
         whole = whole | area->addresses;
+        is_anonymous &= area->is_private_anonymous();
+        if (!area->is_shared) continue;
+        Alias alias(area->addresses & pages);
+        is_aliased &= static_cast<bool>(alias);
+        const bool holds_all = alias.original().size() == pages.size();
+        if (holds_all) {
+            if (alias) region.alias = alias.start() + (region.address - pages.from);
+            region.file_offset = area->offset + (region.address - area->addresses.from);
+            shared.file = find_file(*area, areas.descriptor());
+        }
+        if (alias) shared.aliases.push_back(std::move(alias));
+        if (holds_all) return shared;
     }
-    region.private_mappings = whole;
-    return {};
+    region.is_anonymous = is_anonymous;
+    // The kernel reports MADV_DONTNEED on shared pages too, which loses nothing.
+    if (is_aliased) region.mappings = whole;
+    return shared;
 }
 
 Interval mapping_at(uint64_t address) { return Areas().at(address).value_or(Area()).addresses; }
 
-bool would_be_one_mapping(Interval pages) {
+bool is_split(Interval pages, bool alike) {
     Areas areas;
-    std::optional<uint8_t> rights;
-    for (uint64_t next = pages.from; next < pages.to;) {
+    unsigned count = 0;
+    uint8_t rights = 0;
+    for (uint64_t next = pages.from; next < pages.to; ++count) {
         const std::optional<Area> area = areas.at(next);
-        if (!area || area->is_shared || area->inode != 0 ||
-            area->rights != rights.value_or(area->rights))
-            return false;
-        rights = area->rights;
+        if (!area) return false;
+        if (count == 0) rights = area->rights;
+        if (alike && (!area->is_private_anonymous() || area->rights != rights)) return false;
         next = area->addresses.to;
     }
-    return rights.has_value();
+    return count > 1;
 }
 
 }  // namespace uroce::verbs

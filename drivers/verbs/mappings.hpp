@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "abi/commands.hpp"
 #include "base/fd.hpp"
@@ -22,28 +23,26 @@ bool fault_in(uint64_t address, uint64_t length, bool writable);
 // the program does to its own mapping affects the NIC.
 class Alias {
 public:
-    Alias() = default;
     // Stays empty if the kernel refuses, as for huge pages, or if there are too many.
     explicit Alias(Interval pages);
-    Alias(Alias&& other) noexcept : pages_(std::exchange(other.pages_, {})) {}
-    Alias& operator=(Alias&& other) noexcept {
-        std::swap(pages_, other.pages_);
-        return *this;
-    }
+    Alias(Alias&& other) noexcept
+        : pages_(std::exchange(other.pages_, {})), original_(other.original_) {}
     ~Alias();
 
     explicit operator bool() const { return !pages_.empty(); }
     uint64_t start() const { return pages_.from; }
+    Interval original() const { return original_; }
 
 private:
     Interval pages_;
+    Interval original_;
 };
+using Aliases = std::vector<Alias>;
 
-// Of a region that lies in one shared mapping.
 struct SharedPages {
-    Alias alias;
-    // If it can be found. It has O_PATH, because closing any other descriptor would release the
-    // program's locks on the file.
+    Aliases aliases;
+    // Set if it holds the whole region, and can be found. It has O_PATH, because closing any other
+    // descriptor would release the program's locks on the file.
     Fd file;
 };
 
@@ -54,7 +53,8 @@ SharedPages examine_mappings(abi::RegisterRegion& region);
 
 // Empty if nothing is mapped there.
 Interval mapping_at(uint64_t address);
-// Whether the pages are all private and anonymous, with the same rights.
-bool would_be_one_mapping(Interval pages);
+// Whether the pages are several mappings with no gap between them. `alike` also wants them all
+// private and anonymous, with the same rights.
+bool is_split(Interval pages, bool alike);
 
 }  // namespace uroce::verbs

@@ -13,19 +13,19 @@ struct Region : ibv_mr {
     using Base = ibv_mr;
 
     // After the daemon has taken this definition.
-    void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined, Alias alias) {
+    void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined, Aliases aliases) {
         definition = defined;
         pd = domain;
         pd_use = use(domain);
         addr = defined.device_memory ? nullptr : reinterpret_cast<void*>(defined.address);
         length = defined.length;
-        Context::of(context).registrations_if_any()->add(*this, defined, std::move(alias));
+        Context::of(context).registrations_if_any()->add(*this, defined, std::move(aliases));
         if (is_pinned(defined) && (defined.access & IBV_ACCESS_LOCAL_WRITE))
             expect_daemon_to_fill(addr, length);
     }
-    Alias lose_effect() const {
+    Aliases lose_effect() const {
         Registrations* registered = Context::of(context).registrations_if_any();
-        return registered ? registered->remove(*this) : Alias();
+        return registered ? registered->remove(*this) : Aliases();
     }
 
     abi::RegisterRegion definition{};
@@ -52,7 +52,8 @@ struct DeviceMemory : ibv_dm {
 
 // Also notes in the region what lies behind it.
 SharedPages pin(Context& context, abi::RegisterRegion& region) {
-    region.private_mappings = {};
+    region.mappings = {};
+    region.is_anonymous = false;
     region.alias = 0;
     if (!is_pinned(region) || region.length > ~region.address) return {};
     const bool writable = region.access & IBV_ACCESS_LOCAL_WRITE;
@@ -62,10 +63,18 @@ SharedPages pin(Context& context, abi::RegisterRegion& region) {
     return examine_mappings(region);
 }
 
+// Gives RegisterRegion or ReregisterRegion.
 template <class Command>
-auto call_with(Context& context, const Command& command, const Fd& file) {
-    const int descriptor = file.get();
-    return context.call(command, {&descriptor, file ? 1U : 0U});
+auto define(Context& context, const Command& command, const SharedPages& shared) {
+    const int file = shared.file.get();
+    return context.call(command, {&file, shared.file ? 1U : 0U});
+}
+
+void move_to_aliases(Context& context, const abi::RegisterRegion& region, abi::Handle handle,
+                     const Aliases& aliases) {
+    if (region.alias) return;
+    for (const Alias& alias : aliases)
+        context.call(abi::AliasRegion{handle, alias.original(), alias.start()});
 }
 
 ibv_mr* register_region(ibv_pd* pd, abi::RegisterRegion definition) {
@@ -73,11 +82,12 @@ ibv_mr* register_region(ibv_pd* pd, abi::RegisterRegion definition) {
         Context& context = Context::of(pd->context);
         SharedPages shared = pin(context, definition);
         auto region = std::make_unique<Region>();
-        const abi::Keyed reply = call_with(context, definition, shared.file);
+        const abi::Keyed reply = define(context, definition, shared);
+        move_to_aliases(context, definition, reply.handle, shared.aliases);
         region->context = pd->context;
         region->handle = reply.handle;
         region->lkey = region->rkey = reply.key;
-        region->take_effect(pd, definition, std::move(shared.alias));
+        region->take_effect(pd, definition, std::move(shared.aliases));
         return region.release();
     });
 }
@@ -200,9 +210,10 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
                                 !(wanted.access & ~had & IBV_ACCESS_LOCAL_WRITE) &&
                                 !((wanted.access ^ had) & IBV_ACCESS_ON_DEMAND);
         SharedPages shared = same_pages ? SharedPages() : pin(context, wanted);
-        call_with(context, abi::ReregisterRegion{region.handle, wanted, same_pages}, shared.file);
-        Alias alias = region.lose_effect();
-        region.take_effect(pd, wanted, std::move(same_pages ? alias : shared.alias));
+        define(context, abi::ReregisterRegion{region.handle, wanted, same_pages}, shared);
+        move_to_aliases(context, wanted, region.handle, shared.aliases);
+        Aliases aliases = region.lose_effect();
+        region.take_effect(pd, wanted, std::move(same_pages ? aliases : shared.aliases));
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;
 }

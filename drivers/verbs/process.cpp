@@ -18,7 +18,7 @@ void start_child() {
     new (&process_lock) std::mutex;
     token_owner = 0;
     Registrations::forget_all();
-    Gathering::forget_all();
+    Copying::forget_all();
     for (Context* context = open_contexts; context; context = context->next_open)
         context->forget_parent();
 }

@@ -6,13 +6,15 @@
 namespace uroce::verbs {
 
 // Nodes are made before the lock is taken, and freed after it.
-void Registrations::add(const ibv_mr& region, const abi::RegisterRegion& definition, Alias alias) {
+void Registrations::add(const ibv_mr& region, const abi::RegisterRegion& definition,
+                        Aliases aliases) {
     if (!is_pinned(definition)) return;
-    const Interval pages = alias ? Interval() : pages_of(definition.address, definition.length);
+    const Interval pages =
+        definition.alias ? Interval() : pages_of(definition.address, definition.length);
     decltype(regions_) entry;
-    entry.emplace(&region, Entry{pages, std::move(alias)});
+    entry.emplace(&region, Entry{pages, std::move(aliases)});
     auto node = pages_.make_node(pages, &region);
-    const bool is_readable = !definition.private_mappings.empty() && wrappers_are_in_effect();
+    const bool is_readable = definition.is_anonymous && wrappers_are_in_effect();
 
     const ProcessLock lock;
     regions_.merge(entry);
@@ -24,7 +26,7 @@ void Registrations::add(const ibv_mr& region, const abi::RegisterRegion& definit
                       definition.length, reinterpret_cast<const void*>(definition.address));
 }
 
-Alias Registrations::remove(const ibv_mr& region) {
+Aliases Registrations::remove(const ibv_mr& region) {
     decltype(regions_)::node_type entry;
     decltype(pages_)::Node node;
 
@@ -36,7 +38,7 @@ Alias Registrations::remove(const ibv_mr& region) {
         node = pages_.extract(pages, &region);
     if (regions_.empty()) moved_ = {};
     --count_;
-    return std::move(entry.mapped().alias);
+    return std::move(entry.mapped().aliases);
 }
 
 }  // namespace uroce::verbs

@@ -8,7 +8,8 @@
 #include "abi/memory.hpp"
 #include "base/interval_set.hpp"
 #include "base/mapping.hpp"
-#include "verbs/gathering.hpp"
+#include "base/store_once.hpp"
+#include "verbs/copying.hpp"
 #include "verbs/mappings.hpp"
 #include "verbs/process.hpp"
 #include "verbs/readable_regions.hpp"
@@ -24,6 +25,8 @@ public:
 
     // Whether the wrappers have anything to look for.
     static bool exist() { return count_.load(std::memory_order_relaxed) > 0 && is_owner(); }
+    // A mapping stays watched after its regions have gone.
+    static bool have_existed() { return is_owner(); }
     static bool may_exist() { return count_.load(std::memory_order_relaxed) > 0; }
     // In a forked child, whose inherited regions name its parent's memory.
     static void forget_all() { count_ = 0; }
@@ -32,8 +35,8 @@ public:
     abi::MemoryStatus& status() const { return status_.as<abi::MemoryStatus>(); }
 
     // Either may be called for a region that is not pinned, or not this process's.
-    void add(const ibv_mr& region, const abi::RegisterRegion& definition, Alias alias);
-    Alias remove(const ibv_mr& region);
+    void add(const ibv_mr& region, const abi::RegisterRegion& definition, Aliases aliases);
+    Aliases remove(const ibv_mr& region);
 
     // May be true of pages that were registered once, and have moved.
     bool overlap(const ProcessLock& /*lock*/, Interval pages) const {
@@ -49,11 +52,18 @@ public:
     // For a change that the daemon could not be told of. From then on it makes every copy.
     static void note_unreported_change() { unreported_ = true; }
 
-    // Copies a small payload for a post. False if it must leave that to the worker.
+    // These copy a small payload, for a poll and for a post. False if the shim may not.
+    bool scatter(const abi::Cqe& entry) const {
+        const Copying copying;
+        if (!is_intact(entry.target.region)) return false;
+        store_few_once(reinterpret_cast<void*>(entry.target.address), entry.payload,
+                       entry.byte_len);
+        return true;
+    }
     bool gather(const ibv_sge& sge, uint8_t* to) const {
         const uint8_t* from = readable_.find(sge);
         if (!from) return false;
-        const Gathering gathering;
+        const Copying copying;
         if (!is_intact(sge.lkey >> 8)) return false;
         std::copy_n(from, sge.length, to);
         return true;
@@ -61,8 +71,8 @@ public:
 
 private:
     struct Entry {
-        Interval pages;  // empty if there is an alias
-        Alias alias;
+        Interval pages;  // empty if one alias holds them all
+        Aliases aliases;
     };
 
     // A child of vfork or of a raw clone has run no fork handler.

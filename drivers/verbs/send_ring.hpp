@@ -50,7 +50,7 @@ public:
                           "completion frees them",
                           slots_.granted());
         ring_.prefetch_to_write(built_);
-        wr_ids_[built_++ & (ring_.capacity() - 1)] = wr_id;
+        wr_id_at(built_++).store(wr_id, std::memory_order_relaxed);
         wqe() = {.opcode = static_cast<uint8_t>(opcode),
                  .flags = static_cast<uint8_t>(flags & kPassedOn)};
         return 0;
@@ -109,7 +109,7 @@ public:
     }
 
     // The rest is for whoever polls, under the CQ's lock.
-    uint64_t wr_id(uint32_t index) const { return wr_ids_[index & (ring_.capacity() - 1)]; }
+    uint64_t wr_id(uint32_t index) const { return wr_id_at(index).load(std::memory_order_relaxed); }
     uint32_t freed() const { return freed_.load(std::memory_order_relaxed); }
     void free_before(uint32_t index) { freed_.store(index, std::memory_order_release); }
     bool has_outstanding() const { return ring_ && freed() != ring_.header().produced; }
@@ -123,6 +123,11 @@ public:
     }
 
 private:
+    // Only the daemon orders the post before the poll, which a race detector cannot see.
+    std::atomic_ref<uint64_t> wr_id_at(uint32_t index) const {
+        return std::atomic_ref(wr_ids_[index & (ring_.capacity() - 1)]);
+    }
+
     static bool gathers(const abi::SendWqe& request) {
         constexpr uint32_t kGathering = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM |
                                         1 << IBV_WR_SEND_WITH_INV | 1 << IBV_WR_RDMA_WRITE |

@@ -5,6 +5,7 @@
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 
 #include <cstdarg>
@@ -15,21 +16,6 @@
 #include "verbs/mappings.hpp"
 #include "verbs/registrations.hpp"
 #include "verbs/wrappers.hpp"
-
-#ifdef __aarch64__
-#define UROCE_FIRST_GLIBC "GLIBC_2.17"
-#else
-#define UROCE_FIRST_GLIBC "GLIBC_2.2.5"
-#endif
-
-// As UROCE_INTERPOSE, but under a hidden version: programs' calls come here, while dlsym still
-// finds the C library's function. libfabric, UCX and Open MPI patch what dlsym finds.
-// NOLINTBEGIN(bugprone-macro-parentheses)
-#define UROCE_INTERPOSE_UNSEEN(Result, name, parameters)                                       \
-    [[maybe_unused]] static constinit uroce::shim::Next<Result parameters> next_##name{#name}; \
-    __asm__(".symver uroce_" #name "," #name "@" UROCE_FIRST_GLIBC ",remove");                 \
-    extern "C" [[gnu::visibility("default")]] Result uroce_##name parameters
-// NOLINTEND(bugprone-macro-parentheses)
 
 namespace uroce::verbs {
 namespace {
@@ -83,9 +69,15 @@ void* remap(auto& call, void* start, size_t old_size, size_t size, int flags, vo
     const Interval pages = pages_at(start, old_size);
     Change replaced(flags & MREMAP_FIXED ? pages_at(target, size) : Interval());
     Change moved(pages);
-    void* result = call(start, old_size, size, flags, target);
-    if (result == MAP_FAILED && errno == EFAULT && would_be_one_mapping(pages))
-        result = remap_in_parts(call, pages, page_end(size), flags, target);
+    // Linux 6.17 makes such a move mapping by mapping, and gives up halfway at a watched one.
+    const bool only_moves =
+        flags == (MREMAP_MAYMOVE | MREMAP_FIXED) && page_end(size) == pages.size();
+    bool in_parts = only_moves && number(start) == pages.from && Registrations::have_existed() &&
+                    (pages & pages_at(target, size)).empty() && is_split(pages, false);
+    void* result = in_parts ? MAP_FAILED : call(start, old_size, size, flags, target);
+    in_parts = in_parts || (result == MAP_FAILED && errno == EFAULT &&
+                            Registrations::have_existed() && is_split(pages, true));
+    if (in_parts) result = remap_in_parts(call, pages, page_end(size), flags, target);
     if (result == MAP_FAILED) return result;
     replaced.lose_all();
     moved.keep(page_end(size), number(result));
@@ -136,6 +128,15 @@ UROCE_INTERPOSE_UNSEEN(void*, mremap, (void* start, size_t old_size, size_t size
 
 UROCE_INTERPOSE_UNSEEN(int, madvise, (void* start, size_t size, int advice)) {
     return advise_kernel(next_madvise, start, size, advice);
+}
+
+UROCE_INTERPOSE_UNSEEN(void*, shmat, (int segment, const void* at, int flags)) {
+    shmid_ds status{};
+    const bool replaces = (flags & SHM_REMAP) && ::shmctl(segment, IPC_STAT, &status) == 0;
+    Change change(replaces ? pages_of(page_start(number(at)), status.shm_segsz) : Interval());
+    void* result = next_shmat(segment, at, flags);
+    if (result != MAP_FAILED) change.lose_all();
+    return result;
 }
 
 UROCE_INTERPOSE_UNSEEN(int, shmdt, (const void* start)) {
@@ -198,7 +199,7 @@ bool wrappers_are_in_effect() {
 // An allocator cannot call dlsym, which may allocate. With -z initfirst, none has started yet.
 [[gnu::constructor(101)]] static void find_next_functions() {
     next_munmap.find(), next_mmap.find(), next_mremap.find(), next_madvise.find();
-    next_shmdt.find(), next_mprotect.find(), next_syscall.find();
+    next_shmat.find(), next_shmdt.find(), next_mprotect.find(), next_syscall.find();
 }
 
 }  // namespace uroce::verbs

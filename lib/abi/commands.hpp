@@ -45,6 +45,7 @@ enum class Op : uint32_t {
     alloc_pd,
     register_region,
     reregister_region,
+    alias_region,
     alloc_window,
     alloc_device_memory,
     open_xrcd,
@@ -353,9 +354,11 @@ struct RegisterRegion {
     uint64_t address;
     uint64_t length;
     uint64_t iova;
-    // The process's mappings that hold the range, whole. Empty if any of them is shared.
-    Interval private_mappings;
-    uint64_t alias;  // where shared memory is mapped a second time, for the NIC alone; or 0
+    // The process's mappings that hold the range, whole. Empty unless the daemon may watch them.
+    Interval mappings;
+    uint8_t is_anonymous;  // and private, so that no truncation can make the shim's copies fault
+    // Where a range within one shared mapping is mapped a second time, for the NIC alone; or 0.
+    uint64_t alias;
     uint64_t file_offset;
 };
 
@@ -366,6 +369,15 @@ struct ReregisterRegion {
     RegisterRegion attributes;
     uint8_t same_pages;  // so only the PD and the remote rights change
     using Reply = Empty;
+};
+
+// For a region of several mappings: the NIC is to reach these shared pages of it at `alias`.
+struct AliasRegion {
+    static constexpr Op kOp = Op::alias_region;
+    using Reply = Empty;
+    Handle region;
+    Interval pages;
+    uint64_t alias;
 };
 
 struct AllocWindow {

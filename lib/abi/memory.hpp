@@ -20,8 +20,8 @@ enum class RegionState : uint8_t {
 
 // What became of the range of a BeginChange. The rest of it is gone.
 struct ChangeOutcome {
-    uint64_t kept;  // bytes from its start
-    uint64_t now_at;
+    std::atomic<uint64_t> kept;  // bytes from its start
+    std::atomic<uint64_t> now_at;
     std::atomic<uint32_t> done;
 };
 

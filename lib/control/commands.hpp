@@ -58,6 +58,7 @@ struct Unresolved {
     COMMAND(AllocPd, anybody, "alloc_pd")                    \
     COMMAND(RegisterRegion, anybody, "reg_mr")               \
     COMMAND(ReregisterRegion, anybody, "rereg_mr")           \
+    COMMAND(AliasRegion, anybody, "")                        \
     COMMAND(BeginChange, anybody, "")                        \
     COMMAND(YieldUserfaults, anybody, "")                    \
     COMMAND(Scatter, anybody, "")                            \

@@ -52,7 +52,7 @@ struct Backing {
     std::optional<memory::MappedFile> file;
     std::optional<memory::Pin> pin;
     memory::Place start;
-    bool is_private = false;
+    bool is_anonymous = false;
     // What it was made for.
     uint64_t length = 0;
     uint32_t access = 0;
@@ -133,12 +133,11 @@ void back_by_process(Backing& backing, Call& call, const abi::RegisterRegion& re
                                      address + to_program, key));
     };
     const bool is_out_of_reach = backing.file || request.alias;
-    backing.is_private = !is_out_of_reach && !request.private_mappings.empty();
+    backing.is_anonymous = !is_out_of_reach && request.is_anonymous;
     backing.start.pin = &backing.pin.emplace(
-        process.pins(),
-        memory::Pin::Setup{*backing.start.space, pages,
-                           backing.is_private ? request.private_mappings : Interval(),
-                           is_out_of_reach, process.status(), key >> 8, explain});
+        process.pins(), memory::Pin::Setup{*backing.start.space, pages,
+                                           is_out_of_reach ? Interval() : request.mappings,
+                                           is_out_of_reach, process.status(), key >> 8, explain});
 }
 
 // Gives the region a new key object and, unless it keeps its pages, a new backing.
@@ -168,7 +167,7 @@ void define(Call& call, Region& region, const abi::RegisterRegion& request, bool
                       .access = access,
                       .key = region.value,
                       .scatters_at_poll =
-                          backing->is_private && end >> abi::ScatterTarget::kAddressBits == 0});
+                          backing->is_anonymous && end >> abi::ScatterTarget::kAddressBits == 0});
     if (region.key) region.check_idle();
     context.device.tables().keys.insert(*key);
     if (region.key) context.device.services.await_workers();
@@ -198,6 +197,13 @@ abi::Keyed handle(Call& call, const abi::RegisterRegion& request) {
 abi::ReregisterRegion::Reply handle(Call& call, const abi::ReregisterRegion& request) {
     const auto region = call.context().get<Region>(request.region);
     define(call, *region, request.attributes, request.same_pages);
+    return {};
+}
+
+abi::Empty handle(Call& call, const abi::AliasRegion& request) {
+    std::optional<memory::Pin>& pin = call.context().get<Region>(request.region)->backing->pin;
+    if (!pin || request.pages.size() > ~request.alias || !pin->move(request.pages, request.alias))
+        fail(EINVAL, "those pages of the region can have no alias");
     return {};
 }
 

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "base/store_once.hpp"
 #include "memory/pin_table.hpp"
-#include "memory/store_once.hpp"
 
 namespace uroce::memory {
 namespace {

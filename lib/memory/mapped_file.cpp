@@ -12,7 +12,7 @@
 #include <cstring>
 
 #include "base/error.hpp"
-#include "memory/store_once.hpp"
+#include "base/store_once.hpp"
 
 namespace uroce::memory {
 namespace {

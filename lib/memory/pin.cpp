@@ -1,5 +1,7 @@
 #include "memory/pin.hpp"
 
+#include <algorithm>
+#include <mutex>
 #include <shared_mutex>
 
 #include "base/pages.hpp"
@@ -23,6 +25,13 @@ void Pin::publish_state() const {
     setup_.status.region(setup_.region_number) = is_shared()   ? RegionState::absent
                                                  : is_changed_ ? RegionState::changed
                                                                : RegionState::intact;
+}
+
+bool Pin::move(Interval pages, uint64_t to) {
+    if (setup_.is_out_of_reach) return false;
+    const std::scoped_lock lock(table_.lock_);
+    table_.relocate(*this, pages, to);
+    return true;
 }
 
 Pin::Piece Pin::find(uint64_t address) const {
@@ -74,6 +83,14 @@ void Pin::note_change() {
     extents_[setup_.pages.from] = {setup_.pages.size(), setup_.pages.from};
     is_changed_ = true;
     if (!is_shared()) setup_.status.region(setup_.region_number) = RegionState::changed;
+}
+
+bool Pin::has_pages_in(Interval pages) const {
+    if (!has_moved_) return !(bounds_ & pages).empty();
+    return std::ranges::any_of(extents_, [&](const auto& entry) {
+        const Extent& extent = entry.second;
+        return !(Interval{extent.address, extent.address + extent.length} & pages).empty();
+    });
 }
 
 void Pin::relocate(Interval pages, std::optional<uint64_t> to) {

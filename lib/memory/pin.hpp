@@ -19,7 +19,7 @@ public:
         AddressSpace& space;
         Interval pages;
         // The whole mappings that hold the pages. Empty for shared memory.
-        Interval private_mappings;
+        Interval mappings;
         // The space has a mapping of its own of these pages, which the program cannot change.
         bool is_out_of_reach = false;
         abi::MemoryStatus& status;
@@ -46,6 +46,9 @@ public:
     // The slow way, for what `locate` or a plain transfer could not do.
     bool transfer(Direction direction, uint64_t address, std::span<uint8_t> bytes);
 
+    // False if the pin follows no pages.
+    bool move(Interval pages, uint64_t to);
+
     bool belongs_to(const abi::MemoryStatus& status) const { return &status == &setup_.status; }
 
 private:
@@ -66,9 +69,10 @@ private:
     // Returns how many bytes it has dealt with.
     size_t transfer_piece(Direction direction, uint64_t address, std::span<uint8_t> bytes);
     void note_change();
+    bool has_pages_in(Interval pages) const;
     // Those of the pages that are now in this interval go to `to`, or are lost.
     void relocate(Interval pages, std::optional<uint64_t> to);
-    bool is_shared() const { return setup_.private_mappings.empty(); }
+    bool is_shared() const { return setup_.mappings.empty(); }
 
     PinTable& table_;
     const Setup setup_;
@@ -82,7 +86,6 @@ private:
     std::map<uint64_t, Extent> extents_;
     Interval bounds_;  // of where its pages are, or were last
     unsigned changes_under_way_ = 0;
-    // If so, the kernel's events count for it; otherwise the shim's reports.
     bool is_watched_ = false;
     uint64_t serial_ = 0;
 };

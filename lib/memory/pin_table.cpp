@@ -45,10 +45,9 @@ void PinTable::add(Pin& pin) {
     found_.reserve(std::bit_ceil(pin_count_ + 1));
     ++pin_count_;
     if (userfaults_ && !pin.is_shared()) {
-        const Interval mappings = pin.setup_.private_mappings | pin.bounds_;
+        const Interval mappings = pin.setup_.mappings | pin.bounds_;
         const bool is_changing = userfaults_.is_changing();
-        // A new mapping shows that whatever had its place has gone, so its report is due.
-        if (is_changing && !userfaults_.is_watched(pin.bounds_))
+        if (is_changing && is_vacated(pin.bounds_))
             for (Pin* older : overlapping(pin.bounds_)) older->serial_ = 0;
         // Watching part of a mapping would split it, and mremap fails across a split.
         pin.is_watched_ = userfaults_.watch(mappings) || userfaults_.watch(pin.bounds_);
@@ -80,7 +79,12 @@ uint32_t PinTable::begin_change(abi::MemoryStatus& status, Interval pages, bool 
     while (taken[outcome]) ++outcome;
 
     std::vector<Pin*> pins = overlapping(pages);
-    std::erase_if(pins, [&](const Pin* pin) { return !pin->belongs_to(status); });
+    const bool are_gone = !pins.empty() && userfaults_.is_changing() && is_vacated(pages);
+    std::erase_if(pins, [&](const Pin* pin) {
+        return !pin->belongs_to(status) || !pin->has_pages_in(pages) ||
+               (are_gone && pin->is_watched_);
+    });
+    std::ranges::sort(pins);
     for (Pin* pin : pins) pin->note_change();
     status.changes[outcome].done = 0;
     changes_.push_back(
@@ -110,7 +114,7 @@ void PinTable::retry_while_changing(const Pin& pin, const std::function<bool()>&
         const Time now = Clock::now();
         const auto holds_up = [&](const Change& change) {
             return now < std::min(change.deadline, deadline) &&
-                   std::ranges::count(change.pins, &pin) > 0;
+                   std::ranges::binary_search(change.pins, &pin);
         };
         if (pin.changes_under_way_ > 0 && (tries == 0 || std::ranges::any_of(changes_, holds_up)))
             continue;
@@ -123,35 +127,54 @@ void PinTable::apply_news() {
     if (userfaults_) {
         // Reading lets the program go on, perhaps straight to a post from that memory.
         for (abi::MemoryStatus* status : statuses_) status->updating = 1;
-        while (const auto event = userfaults_.read()) apply(*event);
+        while (const auto event = userfaults_.read()) {
+            finish_changes();
+            apply(*event);
+        }
         for (abi::MemoryStatus* status : statuses_) status->updating = 0;
     }
-    changes_.remove_if([&](const Change& change) { return finish_if_done(change); });
+    finish_changes();
 }
+
+// A new mapping is never watched.
+bool PinTable::is_vacated(Interval pages) const { return !userfaults_.is_watched(pages); }
 
 void PinTable::apply(const Userfaults::Event& event) {
     using Event = Userfaults::Event;
-    const bool moved = event.kind == Event::moved;
-    if (moved) apply({Event::discarded, {event.moved_to, event.moved_to + event.pages.size()}});
     for (Pin* pin : overlapping(event.pages)) {
-        if (!pin->is_watched_) continue;
-        // What is still watched was registered after the change that this reports.
-        if (event.kind != Event::discarded && pin->serial_ > last_certain_ &&
-            userfaults_.is_watched(pin->bounds_ & event.pages))
+        if (!pin->is_watched_ || !pin->has_pages_in(event.pages) || change_of(*pin, event.pages))
             continue;
-        relocate(*pin, event.pages, moved ? std::optional(event.moved_to) : std::nullopt);
+        const bool may_be_late = event.kind != Event::discarded && pin->serial_ > last_certain_;
+        if (may_be_late && !is_vacated(pin->bounds_ & event.pages)) continue;
+        relocate(*pin, event.pages,
+                 event.kind == Event::moved ? std::optional(event.moved_to) : std::nullopt);
     }
+}
+
+const PinTable::Change* PinTable::change_of(const Pin& pin, Interval pages) const {
+    if (pin.changes_under_way_ == 0) return nullptr;
+    for (const Change& change : changes_)
+        if (!(change.pages & pages).empty() && std::ranges::binary_search(change.pins, &pin))
+            return &change;
+    return nullptr;
+}
+
+void PinTable::finish_changes() {
+    for (auto change = changes_.begin(); change != changes_.end();)
+        change = finish_if_done(*change) ? changes_.erase(change) : std::next(change);
 }
 
 bool PinTable::finish_if_done(const Change& change) {
     const abi::ChangeOutcome& outcome = change.status->changes[change.outcome];
-    if (!outcome.done) return false;
     const Interval pages = change.pages;
+    // An earlier change may have taken the pin away, and so have freed the address for this one.
+    const auto comes_later = [&](const Pin* pin) { return change_of(*pin, pages) != &change; };
+    if (!outcome.done || std::ranges::any_of(change.pins, comes_later)) return false;
     const Interval kept{pages.from, pages.from + std::min(page_start(outcome.kept), pages.size())};
     const uint64_t now_at = std::min(page_start(outcome.now_at), ~kept.size());
     for (Pin* pin : change.pins) {
         --pin->changes_under_way_;
-        if (pin->is_watched_ || (change.spares_shared && pin->is_shared())) continue;
+        if (change.spares_shared && pin->is_shared()) continue;
         relocate(*pin, {kept.to, pages.to}, std::nullopt);
         if (now_at != kept.from) relocate(*pin, kept, now_at);
     }
@@ -159,7 +182,7 @@ bool PinTable::finish_if_done(const Change& change) {
 }
 
 void PinTable::relocate(Pin& pin, Interval pages, std::optional<uint64_t> to) {
-    if (pages.empty()) return;
+    if (pages.empty() || !pin.has_pages_in(pages)) return;
     auto node = pins_.extract(pin.bounds_, &pin);
     try {
         pin.relocate(pages, to);
@@ -168,6 +191,7 @@ void PinTable::relocate(Pin& pin, Interval pages, std::optional<uint64_t> to) {
         pin.extents_.clear();
         pin.is_changed_ = pin.has_lost_ = true;
     }
+    if (to) pin.serial_ = ++last_serial_;
     node.value() = {pin.bounds_.from, pin.bounds_.to, &pin};
     pins_.insert(std::move(node));
 }

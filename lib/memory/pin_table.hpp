@@ -1,5 +1,8 @@
 // One process's pins, and the two ways in which the daemon learns that their pages have changed:
-// from the kernel, and from the shim where the kernel will not tell.
+// from the shim, which announces a change and then gives its outcome, and from the kernel.
+//
+// The kernel reports a munmap or mremap some time after it, when another thread may have the
+// address already. So the shim's word counts wherever it has given one.
 #pragma once
 
 #include <pthread.h>
@@ -63,7 +66,7 @@ private:
         uint32_t outcome;
         Interval pages;
         bool spares_shared;
-        std::vector<Pin*> pins;
+        std::vector<Pin*> pins;  // sorted
         Time deadline;
     };
 
@@ -75,7 +78,12 @@ private:
     // These need the lock.
     void apply_news();
     void apply(const Userfaults::Event& event);
+    // The oldest open change that the pin has in these pages.
+    const Change* change_of(const Pin& pin, Interval pages) const;
+    void finish_changes();
     bool finish_if_done(const Change& change);
+    // Whether the pages that pins had here have left, and the kernel has yet to say where to.
+    bool is_vacated(Interval pages) const;
     void relocate(Pin& pin, Interval pages, std::optional<uint64_t> to);
     // Valid until the next call.
     const std::vector<Pin*>& overlapping(Interval pages);
@@ -88,8 +96,8 @@ private:
     std::set<abi::MemoryStatus*> statuses_;
     std::list<Change> changes_;
     uint64_t last_serial_ = 0;
-    // Later pins were added while some munmap was yet to be reported, which may be that of the
-    // mapping that had their address before.
+    // Later pins came to their address while some change was yet to be reported, which may be that
+    // of the mapping that was there before.
     uint64_t last_certain_ = 0;
 };
 

@@ -108,7 +108,7 @@ public:
                                   small(),
                                   small()};
         };
-        switch (input.below(30)) {
+        switch (input.below(31)) {
         case 0: return give(input, AllocPd{});
         case 1: return give(input, region());
         case 2: return give(input, ReregisterRegion{handle(), region(), input.flag()});
@@ -152,6 +152,7 @@ public:
         case 25: return give_noise(input);
         case 26: return give(input, Scatter{{scratch_address() + small(), key_ >> 8}, small()});
         case 27: return give(input, YieldUserfaults{{small(), small()}});
+        case 28: return give(input, AliasRegion{handle(), {small(), small()}, small()});
         default: return scribble(input);
         }
     }

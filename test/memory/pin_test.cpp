@@ -11,10 +11,10 @@
 #include <thread>
 
 #include "base/pages.hpp"
+#include "base/store_once.hpp"
 #include "memory/dma.hpp"
 #include "memory/pin_table.hpp"
 #include "memory/process_memory.hpp"
-#include "memory/store_once.hpp"
 #include "support/catch.hpp"
 
 namespace uroce::test {

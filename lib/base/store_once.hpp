@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-namespace uroce::memory {
+namespace uroce {
 namespace detail {
 
 template <size_t Size>
@@ -59,4 +59,9 @@ inline void store_once(void* to, const void* from, size_t size) {
     stores.all<16>();
 }
 
-}  // namespace uroce::memory
+// The same for a few bytes. Like a NIC's, these stores are none of a race detector's business.
+[[gnu::no_sanitize("thread")]] inline void store_few_once(void* to, const void* from, size_t size) {
+    detail::Stores{static_cast<uint8_t*>(to), static_cast<const uint8_t*>(from), size}.all<16>();
+}
+
+}  // namespace uroce

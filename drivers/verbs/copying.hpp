@@ -12,14 +12,14 @@
 
 namespace uroce::verbs {
 
-// Marks a thread that is copying a payload for a post. Another thread's mprotect must wait for it.
-class Gathering {
+// Marks a thread that is copying a payload by itself. Another thread's mprotect or mremap must wait.
+class Copying {
 public:
-    Gathering() {
+    Copying() {
         if (count_) ++*count_;
     }
-    Gathering(const Gathering&) = delete;
-    ~Gathering() {
+    Copying(const Copying&) = delete;
+    ~Copying() {
         if (count_) count_->fetch_sub(1, std::memory_order_release);
     }
 
