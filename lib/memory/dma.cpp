@@ -85,7 +85,8 @@ size_t Dma::run(std::span<const Copy> copies) {
 Dma::Progress Dma::run_in_place(std::span<const Copy> copies) {
     const bool reading = copies.front().kind == Kind::read;
     AddressSpace& space = *copies.front().place.space;
-    const PinTable::Access access(space.pins);
+    const Direction direction = reading ? Direction::read : Direction::write;
+    const PinTable::Access access(space.pins, direction);
     // The kernel pins each remote piece anew, so neighbours become one. A gap that is read too
     // is less than a page, so it lies in pages that the copies touch anyway.
     size_t locals = 0;
@@ -107,8 +108,7 @@ Dma::Progress Dma::run_in_place(std::span<const Copy> copies) {
         end = *address + copy.size;
     }
     if (pieces == 0) return {};
-    size_t moved = space.transfer(reading ? Direction::read : Direction::write,
-                                  {local_.data(), locals}, {remote_.data(), pieces});
+    size_t moved = space.transfer(direction, {local_.data(), locals}, {remote_.data(), pieces});
     Progress progress;
     for (const iovec& local : std::span(local_).first(locals)) {
         const bool is_gap = local.iov_base == gap_.data();

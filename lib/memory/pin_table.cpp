@@ -12,12 +12,13 @@ namespace uroce::memory {
 
 using namespace std::chrono_literals;
 
-// An address that was just unmapped may be another thread's already. The wait is short, because a
-// process that never stops changing its mappings must still get its data.
-PinTable::Access::Access(PinTable* table) : table_(table) {
+// An address that was just unmapped may be another thread's already, so a write first looks for a
+// report. It doesn't wait long, because a process that never stops changing must still get its
+// data.
+PinTable::Access::Access(PinTable* table, Direction direction) : table_(table) {
     if (!table) return;
-    constexpr int kMostLooks = 3;
-    for (int looks = 0; looks < kMostLooks && table->userfaults_.is_changing(); ++looks) {
+    const int most_looks = direction == Direction::write ? 3 : 0;
+    for (int looks = 0; looks < most_looks && table->userfaults_.is_changing(); ++looks) {
         if (looks > 0) std::this_thread::yield();
         table->catch_up();
     }

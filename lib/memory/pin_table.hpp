@@ -22,7 +22,7 @@ public:
     // While this exists, no pin of the table changes. It takes a null table too.
     class Access {
     public:
-        explicit Access(PinTable* table);
+        Access(PinTable* table, Direction direction);
         Access(const Access&) = delete;
         ~Access();
 
