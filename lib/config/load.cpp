@@ -14,7 +14,7 @@
 namespace uroce::config {
 namespace {
 
-constexpr size_t kMaxFileSize = 1 << 20;
+constexpr size_t kMaxFileSize = 4 << 20;
 constexpr uint32_t kLowestMtu = 352;  // RoCE's smallest payload, 256 bytes, and its headers
 constexpr uint32_t kHighestMtu = 16128;
 
