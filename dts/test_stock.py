@@ -66,6 +66,13 @@ def test_perftest_all_sizes(uroce, program, gid):
     assert perftest_rows(client) == [(1 << power, 5) for power in range(1, 24)]
 
 
+@pytest.mark.parametrize("program", ["send_lat", "send_bw", "read_lat"])
+def test_perftest_with_events(uroce, program):
+    """It takes one completion for each event, and fails on an event too many."""
+    _, client = run_pair(uroce, uroce, f"ib_{program} -F -e -s 8 -n 3000")
+    assert perftest_rows(client) == [(8, 3000)]
+
+
 def test_perftest_sends_inline(uroce):
     """It decides that by the device's vendor and part."""
     _, client = run_pair(uroce, uroce, "ib_send_lat -F -n 50")

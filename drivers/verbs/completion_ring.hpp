@@ -33,6 +33,10 @@ public:
         }
     }
 
+    bool has_entry_since_last_event() const {
+        return ring_.header().notified != ring_.header().produced;
+    }
+
     // Consumes what peek returned. Calls visit(entry, wr_id) while the entry is still there.
     template <class Host, class Visit>
     void pop(Host& host, Visit visit) {

@@ -72,7 +72,9 @@ void Cq::arm(bool solicited_only) {
     }
     // A ConnectX also sends the event for what is waiting already. The worker looks when rung.
     for (unsigned worker = 0; channel && worker < rings_.size(); ++worker)
-        if (const abi::Cqe* entry = rings_[worker].peek()) owner->ring(worker, entry->qpn);
+        if (const abi::Cqe* entry = rings_[worker].peek();
+            entry && rings_[worker].has_entry_since_last_event())
+            owner->ring(worker, entry->qpn);
 }
 
 int Cq::poll(int count, ibv_wc* completions, urocedv_wc_info* arrivals) {

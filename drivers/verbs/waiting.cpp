@@ -11,8 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A progress loop, such as MPI's, takes less than this from one poll to the next.
-constexpr Duration kLongestGap = 1us;
 constexpr uint64_t kLeastPolls = 8;
 constexpr Duration kPolicyCheckInterval = 1ms;
 // A few bursts. The kernel adds its timer slack, usually 50 microseconds, to each of these.
@@ -26,6 +24,17 @@ void nap(Duration time) {
     const shim::SavedErrno saved_errno;
     const timespec span{0, time.count()};
     ::syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &span, nullptr);
+}
+
+// A progress loop, such as MPI's, takes under a microsecond from one poll to the next. On an
+// emulated processor everything takes longer, and the time to read the clock shows by how much.
+Duration measure_longest_gap() {
+    Duration reading = Duration::max();
+    for (int tries = 0; tries < 32; ++tries) {
+        const Time before = Clock::now();
+        reading = std::min(reading, Clock::now() - before);
+    }
+    return std::clamp<Duration>(32 * reading, 1us, 15us);
 }
 
 bool has_real_time_policy() {
@@ -67,7 +76,8 @@ bool Waiting::after_empty_poll(const void* cq, Workers workers) {
 
 // A program that polls several CQs in turn is waiting only once it has been round them all.
 bool Waiting::is_plainly_waiting(const void* cq, Time now) {
-    if (now - std::exchange(last_poll_, now) > kLongestGap) polls_ = 0;
+    if (longest_gap_ == Duration()) longest_gap_ = measure_longest_gap();
+    if (now - std::exchange(last_poll_, now) > longest_gap_) polls_ = 0;
     const bool has_come_round = cq == marked_cq_;
     // The mark moves on ever more rarely, so it settles on a CQ of the round, however long that is.
     if (std::has_single_bit(++polls_)) marked_cq_ = cq;

@@ -29,6 +29,7 @@ private:
     void wait(Workers workers, Time now);
 
     Yielder yielder_;
+    Duration longest_gap_{};
     Time last_poll_;
     // Empty polls in a row with no work between them, and the CQ of one of them.
     uint64_t polls_ = 0;

@@ -26,6 +26,8 @@ struct Location {
 
 struct RingHeader {
     alignas(kCacheLine) std::atomic<uint32_t> produced;
+    // In a CQ: the entries before this have had their event.
+    std::atomic<uint32_t> notified;
     // A program ignores it in a QP's own queues, whose slots come free as it polls completions.
     // In a CQ it includes the entries that a destroyed QP has left in the ring.
     alignas(kCacheLine) std::atomic<uint32_t> consumed;

@@ -36,7 +36,8 @@ void check_nesting(std::string_view text, const std::string& file_name) {
         if (c == '[' || c == '{') ++brackets;
         if (c == ']' || c == '}') --brackets;
         if (c == '.') ++key_parts;
-        if (c == '.' && ++dots > kMaxDots)
+        // The one table that a file may have tens of thousands of, which costs toml++ no search.
+        if (c == '.' && !text.substr(at).starts_with(".neighbor]]") && ++dots > kMaxDots)
             fail(EFBIG, "{} has over {} dots in its keys; is it a configuration file?", file_name,
                  kMaxDots);
         if (c == '\n' || c == ',' || c == '=') key_parts = 1;

@@ -34,6 +34,7 @@ void CompletionQueue::move_to(unsigned worker, abi::Ring ring, Depth depth) {
         std::memcpy(ring.slot(index), feed.ring.slot(index), sizeof(abi::Cqe));
     ring.header().consumed = feed.consumed;
     ring.header().produced = feed.produced;
+    ring.header().notified = feed.ring.header().notified.load();
     feed.ring = ring;
     feed.depth = depth;
 }
@@ -41,8 +42,10 @@ void CompletionQueue::move_to(unsigned worker, abi::Ring ring, Depth depth) {
 void CompletionQueue::notify_of_unpolled(unsigned worker) {
     if (!notify_ || header_.armed.load() == abi::Armed::no) return;
     const Feed& feed = feeds_[worker];
-    const uint32_t waiting = unpolled(worker);
-    if (waiting > 0) notify_if_armed(feed.produced - feed.solicited_end < waiting);
+    const uint32_t waiting =
+        std::min(unpolled(worker), feed.produced - feed.ring.header().notified);
+    if (waiting > 0)
+        notify_if_armed(feed, feed.produced - feed.solicited_end < waiting, feed.produced);
 }
 
 abi::Cqe* CompletionQueue::claim(Feed& feed) {
@@ -78,14 +81,16 @@ void CompletionQueue::publish(Feed& feed) {
         return feed.ring.header().produced.store(feed.produced, std::memory_order_release);
 
     // A program arms and then looks, and we publish and then look, so one of us sees the other.
-    feed.ring.header().produced.store(feed.produced);
-    notify_if_armed(solicited);
+    // A NIC writes one entry at a time, so its event is for the first, and the rest come after it.
+    notify_if_armed(feed, solicited, feed.ring.header().produced.exchange(feed.produced) + 1);
 }
 
-void CompletionQueue::notify_if_armed(bool solicited) {
+void CompletionQueue::notify_if_armed(const Feed& feed, bool solicited, uint32_t covered) {
     const abi::Armed armed = header_.armed.load();
     const bool wanted = armed == abi::Armed::any || (armed == abi::Armed::solicited && solicited);
-    if (wanted && header_.armed.exchange(abi::Armed::no) != abi::Armed::no) notify_();
+    if (!wanted || header_.armed.exchange(abi::Armed::no) == abi::Armed::no) return;
+    feed.ring.header().notified = armed == abi::Armed::any ? covered : feed.solicited_end;
+    notify_();
 }
 
 abi::Cqe* CompletionBatch::add(CompletionQueue& queue, const abi::Cqe& completion, bool solicited) {

@@ -31,7 +31,8 @@ public:
     // These run on that worker.
     uint32_t unpolled(unsigned worker) const;
     void move_to(unsigned worker, abi::Ring ring, Depth depth);
-    // As a ConnectX does, sends the event for entries that came before the queue was armed.
+    // As a ConnectX does, sends the event for entries that came after the last event, and
+    // before the queue was armed.
     void notify_of_unpolled(unsigned worker);
 
 private:
@@ -57,7 +58,7 @@ private:
     abi::Cqe* claim(Feed& feed);
     [[gnu::cold]] bool take_spare_entry(Feed& feed);
     void publish(Feed& feed);
-    void notify_if_armed(bool solicited);
+    void notify_if_armed(const Feed& feed, bool solicited, uint32_t covered);
 
     abi::CqHeader& header_;
     std::vector<Feed> feeds_;

@@ -166,8 +166,9 @@ void arm_with_unpolled() {
     REQUIRE(arming_notifies(1, 60'000));
     next_success(cq.get());
     REQUIRE(!arming_notifies(1, 50) && arming_notifies(0, 60'000));
-    next_success(cq.get());
+    // It has had its event.
     REQUIRE(!arming_notifies(0, 50));
+    next_success(cq.get());
 }
 
 uint64_t wall_clock() { return std::chrono::system_clock::now().time_since_epoch().count(); }
