@@ -12,6 +12,8 @@ namespace {
 constexpr uint32_t kSegment = 16;
 constexpr uint32_t kBlock = 64;
 constexpr uint32_t kInlineHeader = 4;
+// Every slot of ours has room for this, which spares the worker a system call.
+constexpr uint32_t kSmallPayload = 5 * abi::kCacheLine - sizeof(abi::SendWqe);
 
 uint32_t aligned(uint32_t size, uint32_t step) { return (size + step - 1) / step * step; }
 
@@ -57,14 +59,15 @@ void grant_send_queue(ibv_qp_cap& granted, const ibv_qp_cap& asked, ibv_qp_type 
         std::max(granted.max_send_sge * kSegment, asked.max_inline_data + kInlineHeader);
     const uint32_t wqe = aligned(header + data, kBlock);
 
-    granted.max_inline_data = within(wqe - header - kInlineHeader, limits.max_inline_data);
     granted.max_inline_data =
-        within(send_stride(granted) - sizeof(abi::SendWqe), limits.max_inline_data);
-    // It rounds up the queue's bytes.
-    const uint32_t fitting = std::bit_ceil(asked.max_send_wr * wqe) / wqe;
-    if (asked.max_send_wr > 0)
-        granted.max_send_wr =
-            within(std::max(fitting, std::bit_ceil(asked.max_send_wr)), limits.max_qp_wr);
+        within(std::max(wqe - header - kInlineHeader, kSmallPayload), limits.max_inline_data);
+    // It rounds up the queue's bytes. Programs create one QP with the sizes that the last was
+    // granted, so a size that fits exactly must not grow again.
+    const uint32_t asked_wr = asked.max_send_wr;
+    const uint32_t fitting = std::bit_ceil(asked_wr * wqe) / wqe;
+    granted.max_send_wr =
+        within(fitting == asked_wr ? fitting : std::max(fitting, std::bit_ceil(asked_wr)),
+               limits.max_qp_wr);
 }
 
 void grant_receive_queue(ibv_qp_cap& granted, const ibv_qp_cap& asked,
@@ -86,11 +89,9 @@ uint32_t cq_ring_slots(uint32_t entries) {
 }
 
 uint32_t send_stride(const ibv_qp_cap& granted) {
-    // Room in every slot for a small payload, which spares the worker a system call.
-    constexpr uint32_t kSmallest = 5 * abi::kCacheLine;
-    const uint32_t body =
-        std::max<uint32_t>(granted.max_send_sge * sizeof(ibv_sge), granted.max_inline_data);
-    return std::max(aligned(sizeof(abi::SendWqe) + body, abi::kCacheLine), kSmallest);
+    const uint32_t sges = granted.max_send_sge * sizeof(ibv_sge);
+    const uint32_t body = std::max({sges, granted.max_inline_data, kSmallPayload});
+    return aligned(sizeof(abi::SendWqe) + body, abi::kCacheLine);
 }
 
 uint32_t receive_stride(uint32_t sges) { return sizeof(abi::ReceiveWqe) + sges * sizeof(ibv_sge); }

@@ -64,6 +64,10 @@ void queue_sizes() {
     must(ibv_query_srq(create_srq(nic.pd, 8, 2).get(), &shared), "query an SRQ");
     fmt::print("{} {} {} {} {} {}\n", cq->cqe, cap.max_send_wr, cap.max_recv_wr,
                cap.max_inline_data, shared.max_wr, shared.max_sge);
+
+    // One structure serves many QPs, so what was granted is asked for next.
+    for (int i = 0; i < 16; ++i) Qp(must(ibv_create_qp(nic.pd, &wanted), "create a QP")).reset();
+    REQUIRE(wanted.cap.max_send_wr <= 256 && wanted.cap.max_inline_data <= 316);
 }
 
 // As libfabric finds the limit: by asking until a QP is granted.
