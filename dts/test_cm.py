@@ -188,7 +188,7 @@ def test_fio(nic, verb):
 @pytest.mark.parametrize("case", """
     readable migrate dup closed-descriptors fork killed-peer cancel signals threads bad-commands
     closed-while-waiting destroyed-while-waking fork-while-waiting no-flicker edges signal-handler
-    fork-handlers small-stack main-exits closefrom""".split())
+    jumps fork-handlers small-stack main-exits closefrom""".split())
 def test_event_channel(nic, tree, case):
     nic.run([tree.program("cm-check"), case])
 
@@ -211,6 +211,13 @@ def test_an_address_without_a_device_differs_from_one_that_the_host_lacks(host):
     daemon = host.daemon(device(1))
     for address, error in ("203.0.113.7", "No such device"), ("203.0.113.8", "Cannot assign"):
         assert error in daemon.run(f"rping -s -a {address}", check=False).stderr
+
+
+def test_a_route_without_a_device_differs_from_no_route(host):
+    host.run("ip address add 203.0.113.7/32 dev lo", root=True)
+    daemon = host.daemon(device(1))
+    for address, error in ("203.0.113.7", "ADDR_ERROR, error -19"), ("203.0.113.8", "unreachable"):
+        assert error in daemon.run(f"rping -c -a {address}", check=False).stderr
 
 
 def start_endless_rping(server, client):

@@ -19,16 +19,19 @@ class HeldChannel {
 public:
     explicit HeldChannel(const OpenFile& channel) : original_(channel) {
         for (Record& record : records_) {
-            if (record.taken.exchange(true)) continue;
+            // One that names us already is left from a wait that a signal handler jumped out of.
+            const HeldChannel* holder = nullptr;
+            if (!record.holder.compare_exchange_strong(holder, this) && holder != this) continue;
             record_ = &record;
             break;
         }
+        record_->copy.close();
         record_->copy = channel.duplicate();
     }
     HeldChannel(const HeldChannel&) = delete;
     ~HeldChannel() {
         record_->copy.close();
-        record_->taken = false;
+        record_->holder = nullptr;
     }
 
     // The program's own descriptor serves if there was no room for ours, or it has closed ours.
@@ -45,7 +48,7 @@ public:
 
 private:
     struct Record {
-        std::atomic<bool> taken;
+        std::atomic<const HeldChannel*> holder;
         OpenFile copy;
     };
 

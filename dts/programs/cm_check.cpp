@@ -10,8 +10,10 @@
 #include <sys/time.h>
 
 #include <atomic>
+#include <csetjmp>
 #include <csignal>
 #include <cstdio>
+#include <filesystem>
 #include <fstream>
 #include <thread>
 #include <vector>
@@ -342,6 +344,21 @@ void signal_handler_gives_commands() {
     }
 }
 
+void jumps_out_of_waits_pile_up_no_descriptors() {
+    static sigjmp_buf timeout;
+    const Channel channel = create_channel();
+    std::signal(SIGALRM, [](int) { ::siglongjmp(timeout, 1); });
+    const auto descriptors_after_a_jump = [&] {
+        if (sigsetjmp(timeout, 1) == 0) {
+            ::ualarm(20'000, 0);
+            error_of_waiting(channel.get());
+        }
+        return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+    };
+    const auto at_first = descriptors_after_a_jump();
+    for (int i = 0; i < 8; ++i) REQUIRE(descriptors_after_a_jump() <= at_first + 2);
+}
+
 rdma_cm_id* id_for_fork_handlers = nullptr;
 
 void give_command_in_fork_handler() {
@@ -472,6 +489,7 @@ const Table kCases{
     {"no-flicker", stays_readable_while_another_thread_reads},
     {"edges", each_event_is_an_edge},
     {"signal-handler", signal_handler_gives_commands},
+    {"jumps", jumps_out_of_waits_pile_up_no_descriptors},
     {"fork-handlers", fork_handlers_give_commands},
     {"small-stack", works_on_a_small_stack},
     {"main-exits", works_after_the_main_thread},

@@ -37,6 +37,7 @@ public:
     virtual DeviceView device(unsigned index) = 0;
     // Whether one of the kernel's interfaces has this address.
     virtual bool kernel_has(const Endpoint& address) const = 0;
+    virtual bool kernel_has_route_to(const Endpoint& address) const = 0;
     // From QP 1 to QP 1. The path's next hop is known.
     virtual void send(unsigned device, const addressing::Path& path, const Mad& mad) = 0;
     virtual void event_queued(ChannelId channel) = 0;

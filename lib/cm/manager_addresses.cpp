@@ -150,7 +150,13 @@ void Manager::resolve_address(Id& id, const rdma_ucm_resolve_ip& command, Time n
         fail(EINVAL, "{} and {} differ in family", id.local.to_string(), remote.to_string());
 
     const auto source = id.route ? id.route->source : find_source(host_, id.choice, remote);
-    if (!source) fail(ENETUNREACH, "no device has a route to {}", remote.ip.to_string());
+    if (!source) {
+        const std::string why = fmt::format("no device has a route to {}", remote.ip.to_string());
+        if (!host_.kernel_has_route_to(remote)) fail(ENETUNREACH, "{}", why);
+        // Linux follows the route, and only then finds that its interface has no RDMA device.
+        post(id, make_event(EventType::address_error, -ENODEV));
+        return host_.explain(id.owner, abi::Blame::elsewhere, "rdma_resolve_addr: " + why);
+    }
     const Route route{*source, remote.is_loopback() ? source->gid : remote.ip};
     const addressing::Path path = find_path(host_, route, now);
 

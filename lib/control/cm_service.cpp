@@ -128,6 +128,14 @@ bool CmService::kernel_has(const cm::Endpoint& address) const {
     return false;
 }
 
+// Connecting a UDP socket looks up the route, and sends nothing.
+bool CmService::kernel_has_route_to(const cm::Endpoint& address) const {
+    const Fd socket(::socket(address.family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    const sockaddr_in6 to = address.to_sockaddr();
+    return socket &&
+           ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) == 0;
+}
+
 void CmService::send(unsigned device, const addressing::Path& path, const cm::Mad& mad) {
     server_.devices[device].send_datagram(path,
                                           {.opcode = kMadOpcode,

@@ -38,6 +38,7 @@ private:
     unsigned device_count() const override;
     cm::DeviceView device(unsigned index) override;
     bool kernel_has(const cm::Endpoint& address) const override;
+    bool kernel_has_route_to(const cm::Endpoint& address) const override;
     void send(unsigned device, const addressing::Path& path, const cm::Mad& mad) override;
     void event_queued(cm::ChannelId channel) override { pipes_.announce(channel); }
     void explain(const cm::Caller& to, abi::Blame blame, std::string text) override;

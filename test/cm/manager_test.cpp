@@ -194,6 +194,8 @@ CM_TEST("a loopback address has no device, and only its own host reaches it") {
 CM_TEST("an address that does not resolve") {
     const uint32_t id = client.create();
     CHECK(error_of([&] { client.resolve(id, "203.0.113.1", kPort); }) == ENETUNREACH);
+    client.resolve(id, "203.0.113.7", kPort);
+    CHECK(static_cast<int>(await(client, address_error).status) == -ENODEV);
     const Time start = link.now;
     client.resolve(id, "192.0.2.9", kPort, 500);
     CHECK(static_cast<int>(await(client, address_error).status) == -ETIMEDOUT);

@@ -57,6 +57,7 @@ public:
     bool kernel_has(const Endpoint& address) const override {
         return address.ip == wire::Gid::parse("203.0.113.7");
     }
+    bool kernel_has_route_to(const Endpoint& address) const override { return kernel_has(address); }
     void event_queued(ChannelId) override {}
     void explain(const Caller&, abi::Blame, std::string text) override { explained += text + "\n"; }
     void send(unsigned, const addressing::Path& path, const Mad& mad) override {
