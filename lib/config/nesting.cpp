@@ -8,8 +8,9 @@ namespace uroce::config {
 namespace {
 
 constexpr int kMaxDepth = 16;
-// toml++ compares each table that a dotted key makes with all those before it.
+// toml++ compares each table that a dotted key or a [[header]] makes with all those before it.
 constexpr int kMaxDots = 32768;
+constexpr int kMaxHeaders = 32768;
 
 // The position of the last quote of the string that starts at `start`.
 size_t end_of_string(std::string_view text, size_t start) {
@@ -29,6 +30,7 @@ void check_nesting(std::string_view text, const std::string& file_name) {
     int brackets = 0;
     int key_parts = 1;
     int dots = 0;
+    int headers = 0;
     for (size_t at = 0; at < text.size(); ++at) {
         const char c = text[at];
         if (c == '"' || c == '\'') at = end_of_string(text, at);
@@ -40,6 +42,9 @@ void check_nesting(std::string_view text, const std::string& file_name) {
         if (c == '.' && !text.substr(at).starts_with(".neighbor]]") && ++dots > kMaxDots)
             fail(EFBIG, "{} has over {} dots in its keys; is it a configuration file?", file_name,
                  kMaxDots);
+        if (c == '[' && text.substr(at, 2) == "[[" && ++headers > kMaxHeaders)
+            fail(EFBIG, "{} has over {} [[tables]]; is it a configuration file?", file_name,
+                 kMaxHeaders);
         if (c == '\n' || c == ',' || c == '=') key_parts = 1;
         if (std::max(brackets, key_parts) > kMaxDepth)
             fail(EINVAL, "{}:{}: this nests more than {} deep; is it a configuration file?",

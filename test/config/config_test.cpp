@@ -230,6 +230,7 @@ TEST_CASE("deep nesting is refused, and strings and comments do not nest") {
     CHECK_THAT(refusal("# it's\n" + deep),
                Catch::Matchers::StartsWith("a.toml:2: this nests more than 16 deep"));
     CHECK_THAT(refusal(times("a.b.c = 1\n", 20000)), Catch::Matchers::Contains("32768 dots"));
+    CHECK_THAT(refusal(times("[[a]]\n", 40000)), Catch::Matchers::Contains("32768 [[tables]]"));
     const std::string noise = times("[.", 50);
     CHECK(refusal(fmt::format("group = \"\\\"{0}\" # {0}\nfaults = []", noise)) == "accepted");
 }
