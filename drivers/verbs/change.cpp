@@ -15,7 +15,7 @@ bool overlaps(const ProcessLock& lock, const Context& context, Interval pages) {
 
 }  // namespace
 
-Change::Change(Interval pages, bool spares_shared) : pages_(pages) {
+Change::Change(Interval pages, bool discards) : pages_(pages) {
     if (pages.empty() || !Registrations::exist()) return;
     if (InsideShim::now()) {
         Registrations::note_unreported_change();
@@ -35,7 +35,7 @@ Change::Change(Interval pages, bool spares_shared) : pages_(pages) {
     for (auto& [context, outcome] : std::span(told_).first(count_)) {
         Registrations& registered = *context->registrations_if_any();
         if (wrappers_may_allocate()) context->keep_connected();
-        if (const auto reply = context->try_call(abi::BeginChange{pages, spares_shared})) {
+        if (const auto reply = context->try_call(abi::BeginChange{pages, discards})) {
             outcome = &registered.status().changes[reply->outcome];
         } else {
             Registrations::note_unreported_change();

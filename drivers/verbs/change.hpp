@@ -16,7 +16,7 @@ class Context;
 
 class Change {
 public:
-    explicit Change(Interval pages, bool spares_shared = false);
+    explicit Change(Interval pages, bool discards = false);
     Change(const Change&) = delete;
     // Unless told otherwise, reports that the pages have stayed where they were.
     ~Change();

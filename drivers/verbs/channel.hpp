@@ -24,7 +24,7 @@ struct CompletionChannel : ibv_comp_channel {
     }
 
     abi::Handle handle = 0;
-    GuestSocket socket;
+    GuestFd socket;
     std::shared_ptr<std::atomic<bool>> context_is_closed;
     std::mutex lock;
     // With the daemon gone, each CQ gets a last event, so that its flushed completions are seen.

@@ -56,6 +56,7 @@ void Connection::keep_wake_events(std::vector<Fd>& files) {
 void Connection::exchange(abi::Exchange& exchange, abi::Op op, std::span<const std::byte> request,
                           std::span<const int> descriptors) {
     {
+        const SignalsDeferred deferred;
         const InsideShim inside;
         const std::scoped_lock lock(lock_);
         exchange.ask(socket_.number(), static_cast<uint32_t>(op), request, descriptors);
@@ -75,6 +76,7 @@ void Connection::close() {
     for (const WakeEvent event : wake_events_)
         if (owns(event)) ::close(event.number);
     socket_.close();
+    maps_.close();
 }
 
 }  // namespace uroce::verbs

@@ -10,6 +10,7 @@
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "verbs/descriptor.hpp"
+#include "verbs/mappings.hpp"
 
 namespace uroce::verbs {
 
@@ -32,6 +33,8 @@ public:
     }
 
     int descriptor() const { return socket_.number(); }
+    // For when the program can open no more files, or has left /proc behind. -1 if it is gone.
+    int spare_maps() const { return maps_.still_holds() ? maps_.number() : -1; }
     bool is_inherited() const { return process_ != ::getpid(); }
     bool is_usable() const { return !is_inherited() && socket_.still_holds(); }
 
@@ -55,7 +58,8 @@ private:
     bool owns(WakeEvent event) const;
 
     const pid_t process_ = ::getpid();
-    GuestSocket socket_;
+    GuestFd socket_;
+    const GuestFd maps_{open_maps()};
     std::vector<WakeEvent> wake_events_;
     std::mutex lock_;
 };

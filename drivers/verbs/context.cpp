@@ -26,7 +26,7 @@ Context::Context(Device& device) : verbs_context{} {
         std::vector<Fd> files = connection_.load()->enter(request, reply);
         token_ = reply.token;
         workers_never_yield_ = reply.workers_never_yield;
-        async_events = GuestSocket(std::move(files[abi::kAsyncEvents]));
+        async_events = GuestFd(std::move(files[abi::kAsyncEvents]));
         life_sign_ = Mapping(files[abi::kLifeSign].get(), sizeof(abi::LifeSign), PROT_READ);
         registrations_ = new Registrations(files[abi::kMemoryStatus]);
         doorbells_ = {reinterpret_cast<abi::Doorbell*>(map(reply.doorbells)), reply.workers};

@@ -50,7 +50,8 @@ public:
         if (received) *received = std::move(descriptors);
         return reply;
     }
-    // Connects anew if the program has closed our descriptors.
+    // These connect anew in a forked child, or if the program has closed our descriptors.
+    Connection& connection();
     void keep_connected() {
         status_of([&] { connection(); });
     }
@@ -128,7 +129,7 @@ public:
     // In a forked child, before anything else runs.
     void forget_parent();
 
-    GuestSocket async_events;
+    GuestFd async_events;
     std::atomic<bool> fatal_reported = false;
     // For threads that wait on a channel, which a program need not destroy first.
     const std::shared_ptr<std::atomic<bool>> is_closed = std::make_shared<std::atomic<bool>>();
@@ -141,7 +142,6 @@ public:
 private:
     std::vector<Fd> exchange(abi::Op op, std::span<const std::byte> request,
                              std::span<const int> sent, std::span<std::byte> reply);
-    Connection& connection();
     // Replaces the connection, unless another thread has.
     Connection& rejoin(const Connection& useless);
     void release();

@@ -22,29 +22,30 @@ public:
     explicit FileIdentity(int number) : number_(number), inode_(inode_of(number)) {}
 
     int number() const { return number_; }
-    bool still_holds() const { return inode_ != 0 && inode_of(number_) == inode_; }
+    bool still_holds() const { return inode_ != Inode() && inode_of(number_) == inode_; }
 
 private:
-    static ino_t inode_of(int number) {
+    using Inode = std::pair<dev_t, ino_t>;
+    static Inode inode_of(int number) {
         struct stat status{};
-        return peek_at(number, status) && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+        return peek_at(number, status) ? Inode(status.st_dev, status.st_ino) : Inode();
     }
 
     int number_ = -1;
-    ino_t inode_ = 0;
+    Inode inode_;
 };
 
-// Owns a socket for as long as the program leaves it alone.
-class GuestSocket : public FileIdentity {
+// Owns a descriptor for as long as the program leaves it alone.
+class GuestFd : public FileIdentity {
 public:
-    GuestSocket() = default;
-    explicit GuestSocket(Fd socket) : FileIdentity(socket.release()) {}
-    GuestSocket(const GuestSocket&) = delete;
-    GuestSocket& operator=(GuestSocket&& other) noexcept {
+    GuestFd() = default;
+    explicit GuestFd(Fd file) : FileIdentity(file.release()) {}
+    GuestFd(const GuestFd&) = delete;
+    GuestFd& operator=(GuestFd&& other) noexcept {
         std::swap<FileIdentity>(*this, other);
         return *this;
     }
-    ~GuestSocket() { close(); }
+    ~GuestFd() { close(); }
 
     void close() const {
         if (still_holds()) ::close(number());

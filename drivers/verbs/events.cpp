@@ -59,7 +59,7 @@ UROCE_VERB ibv_comp_channel* ibv_create_comp_channel(ibv_context* verbs) {
         auto channel = std::make_unique<CompletionChannel>();
         std::vector<Fd> descriptors;
         channel->handle = Context::of(verbs).call(abi::CreateChannel{}, {}, &descriptors).handle;
-        channel->socket = GuestSocket(std::move(descriptors.at(0)));
+        channel->socket = GuestFd(std::move(descriptors.at(0)));
         channel->context_is_closed = Context::of(verbs).is_closed;
         channel->context = verbs;
         channel->fd = channel->socket.number();

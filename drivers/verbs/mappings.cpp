@@ -59,13 +59,15 @@ constexpr unsigned long kQueryArea = _IOWR('f', 17, AreaQuery);
 // Finds mappings by rising addresses, with little stack and no allocation.
 class Areas {
 public:
-    int descriptor() const { return file_.get(); }
+    explicit Areas(int spare = -1) : spare_(spare) {}
+
+    int descriptor() const { return file_ ? file_.get() : spare_; }
 
     std::optional<Area> at(uint64_t address) {
         Area area;
         AreaQuery query{
             .address = address, .name_size = area.name.size(), .name = area.name.data()};
-        while (::ioctl(file_.get(), kQueryArea, &query) != 0) {
+        while (::ioctl(descriptor(), kQueryArea, &query) != 0) {
             if (errno == ENOENT) return std::nullopt;
             if (errno != ENAMETOOLONG) return read_up_to(address);
             query = {.address = address};
@@ -104,8 +106,9 @@ private:
     bool read_line(std::span<char> line) {
         for (size_t size = 0;; unread_.remove_prefix(1)) {
             if (unread_.empty()) {
-                const ssize_t got = ::read(file_.get(), text_.data(), text_.size());
+                const ssize_t got = ::pread(descriptor(), text_.data(), text_.size(), offset_);
                 if (got <= 0) return false;
+                offset_ += got;
                 unread_ = {text_.data(), static_cast<size_t>(got)};
             }
             if (unread_.front() == '\n') {
@@ -119,8 +122,9 @@ private:
 
     const shim::SavedErrno saved_errno_;
     const shim::Uncancellable uncancellable_;
-    // /proc/self is the main thread, which may have ended.
-    const Fd file_{::open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)};
+    const Fd file_ = open_maps();
+    const int spare_;
+    off_t offset_ = 0;
     std::array<char, 1024> text_;
     std::string_view unread_;
 };
@@ -162,10 +166,22 @@ bool fault_in(uint64_t address, uint64_t length, bool writable) {
                      writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) == 0;
 }
 
+// /proc/self is the main thread, which may have ended.
+Fd open_maps() { return Fd(::open("/proc/thread-self/maps", O_RDONLY | O_CLOEXEC)); }
+
 Alias::Alias(Interval pages) : original_(pages) {
     if (aliases >= kMostAliases) return;
-    const long start = ::syscall(SYS_mremap, pages.from, 0, pages.size(), MREMAP_MAYMOVE, 0);
+    long start = ::syscall(SYS_mremap, pages.from, 0L, pages.size(), MREMAP_MAYMOVE, 0L);
     if (start == -1) return;
+    // Away from the kernel's choice, which may be a hole that the program has made and will fill.
+    static std::atomic<uint64_t> offset = 0;
+    const uint64_t far =
+        page_start(start / 2) + offset.fetch_add(pages.size()) % (uint64_t{1} << 40);
+    const long place =
+        ::syscall(SYS_mmap, far, pages.size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0L);
+    if (place != -1 && ::syscall(SYS_mremap, start, pages.size(), pages.size(),
+                                 MREMAP_MAYMOVE | MREMAP_FIXED, place) == place)
+        start = place;
     ++aliases;
     pages_ = {static_cast<uint64_t>(start), start + pages.size()};
     ::syscall(SYS_madvise, start, pages.size(), MADV_DONTFORK);
@@ -177,9 +193,9 @@ Alias::~Alias() {
     --aliases;
 }
 
-SharedPages examine_mappings(abi::RegisterRegion& region) {
+SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps) {
     const Interval pages = pages_of(region.address, region.length);
-    Areas areas;
+    Areas areas(spare_maps);
     SharedPages shared;
     Interval whole;
     bool is_anonymous = true;
@@ -212,12 +228,14 @@ Interval mapping_at(uint64_t address) { return Areas().at(address).value_or(Area
 bool is_split(Interval pages, bool alike) {
     Areas areas;
     unsigned count = 0;
-    uint8_t rights = 0;
+    std::tuple<uint8_t, dev_t, uint64_t, uint64_t> first;
     for (uint64_t next = pages.from; next < pages.to; ++count) {
         const std::optional<Area> area = areas.at(next);
         if (!area) return false;
-        if (count == 0) rights = area->rights;
-        if (alike && (!area->is_private_anonymous() || area->rights != rights)) return false;
+        const std::tuple kind{area->rights, area->device, area->inode,
+                              area->inode ? area->addresses.from - area->offset : 0};
+        if (count == 0) first = kind;
+        if (alike && (area->is_shared || kind != first)) return false;
         next = area->addresses.to;
     }
     return count > 1;

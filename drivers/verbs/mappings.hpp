@@ -46,15 +46,16 @@ struct SharedPages {
     Fd file;
 };
 
-// Fills in what the region says of its mappings.
-SharedPages examine_mappings(abi::RegisterRegion& region);
+Fd open_maps();
+// Fills in what the region says of its mappings. `spare_maps` serves if open_maps fails.
+SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps);
 
 // These two neither allocate nor change errno.
 
 // Empty if nothing is mapped there.
 Interval mapping_at(uint64_t address);
-// Whether the pages are several mappings with no gap between them. `alike` also wants them all
-// private and anonymous, with the same rights.
+// Whether the pages are several mappings with no gap between them. `alike` also wants them
+// private, and such that the kernel could have joined them.
 bool is_split(Interval pages, bool alike);
 
 }  // namespace uroce::verbs

@@ -23,9 +23,9 @@ struct Region : ibv_mr {
         if (is_pinned(defined) && (defined.access & IBV_ACCESS_LOCAL_WRITE))
             expect_daemon_to_fill(addr, length);
     }
-    Aliases lose_effect() const {
+    Aliases lose_effect(bool keeps_pages) const {
         Registrations* registered = Context::of(context).registrations_if_any();
-        return registered ? registered->remove(*this) : Aliases();
+        return registered ? registered->remove(*this, keeps_pages) : Aliases();
     }
 
     abi::RegisterRegion definition{};
@@ -60,7 +60,7 @@ SharedPages pin(Context& context, abi::RegisterRegion& region) {
     if (!fault_in(region.address, region.length, writable))
         context.reject(EFAULT, "ibv_reg_mr: the {} bytes at {:#x} are not all mapped and {}",
                        region.length, region.address, writable ? "writable" : "readable");
-    return examine_mappings(region);
+    return examine_mappings(region, context.is_dead() ? -1 : context.connection().spare_maps());
 }
 
 // Gives RegisterRegion or ReregisterRegion.
@@ -212,7 +212,7 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
         SharedPages shared = same_pages ? SharedPages() : pin(context, wanted);
         define(context, abi::ReregisterRegion{region.handle, wanted, same_pages}, shared);
         move_to_aliases(context, wanted, region.handle, shared.aliases);
-        Aliases aliases = region.lose_effect();
+        Aliases aliases = region.lose_effect(same_pages);
         region.take_effect(pd, wanted, std::move(same_pages ? aliases : shared.aliases));
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;
@@ -222,7 +222,7 @@ UROCE_VERB int ibv_dereg_mr(ibv_mr* verbs) {
     return status_of([&] {
         const Region& region = ours<Region>(verbs);
         Context::of(region.context).destroy(region.handle);
-        region.lose_effect();
+        region.lose_effect(false);
         delete &region;
     });
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <csignal>
 #include <cstdint>
 #include <mutex>
 #include <utility>
@@ -20,8 +21,8 @@ abi::Token process_token();
 // How many times this process and its ancestors have forked.
 uint64_t fork_count();
 
-// Marks a thread that holds a lock which the wrappers of munmap and the like need. They may be
-// called from its signal handlers, and then stand aside.
+// Marks a thread that holds a lock which the wrappers of munmap and the like need. They stand aside
+// if this thread calls them.
 class InsideShim {
 public:
     InsideShim() : was_(std::exchange(inside_, true)) {}
@@ -35,9 +36,21 @@ private:
     bool was_;
 };
 
+// For a brief hold of such a lock. A garbage collector stops threads with a signal, and then calls
+// mprotect. Faults and the signals that end a program still come at once.
+class SignalsDeferred {
+public:
+    SignalsDeferred();
+    SignalsDeferred(const SignalsDeferred&) = delete;
+    ~SignalsDeferred() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+private:
+    sigset_t before_;
+};
+
 // Guards the list of contexts and their registered ranges. An allocator may want it with its own
 // lock held, so nothing may allocate or free under it.
-class ProcessLock : InsideShim {
+class ProcessLock : SignalsDeferred, InsideShim {
 public:
     ProcessLock();
     ~ProcessLock();

@@ -26,7 +26,7 @@ void Registrations::add(const ibv_mr& region, const abi::RegisterRegion& definit
                       definition.length, reinterpret_cast<const void*>(definition.address));
 }
 
-Aliases Registrations::remove(const ibv_mr& region) {
+Aliases Registrations::remove(const ibv_mr& region, bool keeps_pages) {
     decltype(regions_)::node_type entry;
     decltype(pages_)::Node node;
 
@@ -36,7 +36,7 @@ Aliases Registrations::remove(const ibv_mr& region) {
     readable_.remove(region.lkey);
     if (const Interval pages = entry.mapped().pages; !pages.empty())
         node = pages_.extract(pages, &region);
-    if (regions_.empty()) moved_ = {};
+    if (regions_.empty() && !keeps_pages) moved_ = {};
     --count_;
     return std::move(entry.mapped().aliases);
 }

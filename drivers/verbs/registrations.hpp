@@ -36,7 +36,7 @@ public:
 
     // Either may be called for a region that is not pinned, or not this process's.
     void add(const ibv_mr& region, const abi::RegisterRegion& definition, Aliases aliases);
-    Aliases remove(const ibv_mr& region);
+    Aliases remove(const ibv_mr& region, bool keeps_pages);
 
     // May be true of pages that were registered once, and have moved.
     bool overlap(const ProcessLock& /*lock*/, Interval pages) const {

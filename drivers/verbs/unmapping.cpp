@@ -102,6 +102,18 @@ int protect(auto& call, void* start, size_t size, int rights) {
     return call(start, size, rights);
 }
 
+// A mapping takes only one userfaultfd, and the program's comes first.
+int control(const auto& call, uint32_t request, const void* argument) {
+    const int result = call();
+    const bool may_be_ours = (request == UFFDIO_REGISTER && errno == EBUSY) ||
+                             (request == UFFDIO_UNREGISTER && errno == EINVAL);
+    if (result >= 0 || !may_be_ours) return result;
+    // Both arguments start with it.
+    const auto& range = *static_cast<const uffdio_range*>(argument);
+    yield_userfaults({range.start, range.start + range.len});
+    return call();
+}
+
 }  // namespace
 
 UROCE_INTERPOSE_UNSEEN(int, munmap, (void* start, size_t size)) {
@@ -164,7 +176,9 @@ UROCE_INTERPOSE(long, syscall, (long call, void* a, long b, long c, long d, long
     const auto as_address = [&](auto... arguments) {
         return reinterpret_cast<void*>(as_status(arguments...));
     };
-    switch (Registrations::may_exist() ? call : -1) {
+    if (call == SYS_ioctl && (b == UFFDIO_REGISTER || b == UFFDIO_UNREGISTER))
+        return control([&] { return as_status(a, b, c); }, b, reinterpret_cast<void*>(c));
+    switch (Registrations::may_exist() || call == SYS_mremap ? call : -1) {
     case SYS_munmap: return unmap(as_status, a, b);
     case SYS_mmap: return number(map(as_address, a, b, c, d, e, f));
     case SYS_mremap: return number(remap(as_address, a, b, c, d, reinterpret_cast<void*>(e)));
@@ -179,12 +193,7 @@ UROCE_INTERPOSE(int, ioctl, (int fd, unsigned long request, ...)) {
     va_start(rest, request);
     void* argument = va_arg(rest, void*);
     va_end(rest);
-    const int result = next_ioctl(fd, request, argument);
-    if (result == 0 || static_cast<uint32_t>(request) != UFFDIO_REGISTER || errno != EBUSY)
-        return result;
-    const uffdio_range& range = static_cast<const uffdio_register*>(argument)->range;
-    yield_userfaults({range.start, range.start + range.len});
-    return next_ioctl(fd, request, argument);
+    return control([&] { return next_ioctl(fd, request, argument); }, request, argument);
 }
 
 // No sanitizer or allocator has a pkey_mprotect of its own.

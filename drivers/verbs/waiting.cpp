@@ -27,14 +27,16 @@ void nap(Duration time) {
 }
 
 // A progress loop, such as MPI's, takes under a microsecond from one poll to the next. On an
-// emulated processor everything takes longer, and the time to read the clock shows by how much.
+// emulated processor everything takes longer, and timing some calls shows by how much.
 Duration measure_longest_gap() {
-    Duration reading = Duration::max();
-    for (int tries = 0; tries < 32; ++tries) {
+    int (*volatile const call)() = [] { return 0; };
+    Duration least = Duration::max();
+    for (int tries = 0; tries < 4; ++tries) {
         const Time before = Clock::now();
-        reading = std::min(reading, Clock::now() - before);
+        for (int calls = 0; calls < 32; ++calls) call();
+        least = std::min(least, Clock::now() - before);
     }
-    return std::clamp<Duration>(32 * reading, 1us, 15us);
+    return std::clamp<Duration>(32 * least - 4us, 1us, 30us);
 }
 
 bool has_real_time_policy() {

@@ -203,7 +203,7 @@ struct Consult {
 struct BeginChange {
     static constexpr Op kOp = Op::begin_change;
     Interval pages;
-    uint8_t spares_shared;  // as MADV_DONTNEED does
+    uint8_t discards;  // as MADV_DONTNEED does, which loses no page of a file
     struct Reply {
         uint32_t outcome;  // in MemoryStatus::changes
     };

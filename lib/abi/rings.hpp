@@ -208,7 +208,8 @@ struct alignas(kCacheLine) Cqe {
     uint8_t source_mac[6];
 
     ScatterTarget target;
-    uint8_t payload[kCacheLine];
+    // As much as a ConnectX carries. Programs count on a longer message landing without a poll.
+    uint8_t payload[32];
 };
 static_assert(sizeof(Cqe) == 2 * kCacheLine);
 

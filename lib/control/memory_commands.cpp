@@ -135,9 +135,12 @@ void back_by_process(Backing& backing, Call& call, const abi::RegisterRegion& re
     const bool is_out_of_reach = backing.file || request.alias;
     backing.is_anonymous = !is_out_of_reach && request.is_anonymous;
     backing.start.pin = &backing.pin.emplace(
-        process.pins(), memory::Pin::Setup{*backing.start.space, pages,
-                                           is_out_of_reach ? Interval() : request.mappings,
-                                           is_out_of_reach, process.status(), key >> 8, explain});
+        process.pins(),
+        memory::Pin::Setup{
+            *backing.start.space, pages, is_out_of_reach ? Interval() : request.mappings,
+            is_out_of_reach, process.status(), key >> 8, explain,
+            request.mappings.empty() ||
+                !(request.is_anonymous || (request.access & IBV_ACCESS_LOCAL_WRITE))});
 }
 
 // Gives the region a new key object and, unless it keeps its pages, a new backing.
@@ -211,7 +214,7 @@ abi::BeginChange::Reply handle(Call& call, const abi::BeginChange& request) {
     const ClientMemory& memory = call.memory();
     const Interval pages{page_start(request.pages.from), page_start(request.pages.to)};
     if (pages.empty()) fail(EINVAL, "the change has no pages");
-    return {memory.pins().begin_change(memory.status(), pages, request.spares_shared)};
+    return {memory.pins().begin_change(memory.status(), pages, request.discards)};
 }
 
 abi::Empty handle(Call& call, const abi::YieldUserfaults& request) {

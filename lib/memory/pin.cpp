@@ -59,21 +59,23 @@ size_t Pin::transfer_piece(Direction direction, uint64_t address, std::span<uint
     AddressSpace& space = setup_.space;
     size_t size = 0;
     size_t moved = 0;
-    bool is_mapped = false;
+    bool may_be_there = false;
     table_.retry_while_changing(*this, [&] {
         const Piece piece = find(address);
         size = std::min<uint64_t>(piece.length, bytes.size());
-        is_mapped = false;
+        may_be_there = false;
         if (!piece.address) return true;
         void* remote = reinterpret_cast<void*>(*piece.address);
         if ((moved = space.force(direction, {bytes.data(), size}, {remote, size}))) return true;
-        // A page that is there but takes no write is not lost, and its bytes must not be.
+        // A page that is there but takes no write is not lost, and its bytes must not be. Nor is
+        // one that may have moved.
         char byte = 0;
-        is_mapped = space.force(Direction::read, {&byte, 1}, {remote, 1}) == 1;
+        may_be_there =
+            changes_under_way_ > 0 || space.force(Direction::read, {&byte, 1}, {remote, 1}) == 1;
         size = std::min<uint64_t>(size, page_end(address + 1) - address);
         return false;
     });
-    if (moved > 0 || direction == Direction::read || is_mapped || !space.exists()) return moved;
+    if (moved > 0 || direction == Direction::read || may_be_there || !space.exists()) return moved;
     if (!explained_.exchange(true)) setup_.explain_discard(address);
     return size;
 }

@@ -26,6 +26,8 @@ public:
         uint32_t region_number = 0;
         // For the first write that is discarded. Any worker may call it.
         std::function<void(uint64_t address)> explain_discard;
+        // MADV_DONTNEED takes nothing from shared memory, nor from a file that is only read.
+        bool survives_discard = false;
     };
 
     Pin(PinTable& table, Setup setup);

@@ -44,18 +44,32 @@ void PinTable::add(Pin& pin) {
     auto node = IntervalSet<Pin>::make_node(pin.bounds_, &pin);
     const std::scoped_lock lock(lock_);
     found_.reserve(std::bit_ceil(pin_count_ + 1));
-    ++pin_count_;
     if (userfaults_ && !pin.is_shared()) {
-        const Interval mappings = pin.setup_.mappings | pin.bounds_;
         const bool is_changing = userfaults_.is_changing();
         if (is_changing && is_vacated(pin.bounds_))
             for (Pin* older : overlapping(pin.bounds_)) older->serial_ = 0;
-        // Watching part of a mapping would split it, and mremap fails across a split.
-        pin.is_watched_ = userfaults_.watch(mappings) || userfaults_.watch(pin.bounds_);
+        pin.is_watched_ = watch(pin);
         pin.serial_ = ++last_serial_;
         if (!is_changing) last_certain_ = last_serial_;
     }
     pins_.insert(std::move(node));
+    ++pin_count_;
+}
+
+// Watching part of a mapping would split it, and mremap fails across a split.
+bool PinTable::watch(const Pin& pin) {
+    const Interval mappings = pin.setup_.mappings | pin.bounds_;
+    if (watched_starts_.size() >= kMostWatched && !watched_starts_.contains(mappings.from))
+        return false;
+    forget_watched(mappings);
+    watched_starts_.insert(mappings.from);
+    return userfaults_.watch(mappings) || userfaults_.watch(pin.bounds_);
+}
+
+void PinTable::forget_watched(Interval pages) {
+    if (pages.empty()) return;
+    watched_starts_.erase(watched_starts_.lower_bound(pages.from),
+                          watched_starts_.lower_bound(pages.to));
 }
 
 void PinTable::remove(Pin& pin) {
@@ -69,7 +83,7 @@ void PinTable::remove(Pin& pin) {
         pin.setup_.status.region(pin.setup_.region_number) = abi::RegionState::absent;
 }
 
-uint32_t PinTable::begin_change(abi::MemoryStatus& status, Interval pages, bool spares_shared) {
+uint32_t PinTable::begin_change(abi::MemoryStatus& status, Interval pages, bool discards) {
     const std::scoped_lock lock(lock_);
     apply_news();
     std::bitset<abi::MemoryStatus::kMaxChanges> taken;
@@ -88,8 +102,7 @@ uint32_t PinTable::begin_change(abi::MemoryStatus& status, Interval pages, bool 
     std::ranges::sort(pins);
     for (Pin* pin : pins) pin->note_change();
     status.changes[outcome].done = 0;
-    changes_.push_back(
-        {&status, outcome, pages, spares_shared, pins, Clock::now() + kLongestChange});
+    changes_.push_back({&status, outcome, pages, discards, pins, Clock::now() + kLongestChange});
     for (Pin* pin : pins) ++pin->changes_under_way_;
     return outcome;
 }
@@ -110,9 +123,9 @@ void PinTable::retry_while_changing(const Pin& pin, const std::function<bool()>&
     const Time deadline = Clock::now() + kLongestChange;
     for (unsigned tries = 0;; ++tries) {
         if (tries > 2) std::this_thread::sleep_for(20us);
+        const Time now = Clock::now();
         if (tries > 0) catch_up();
         const std::shared_lock lock(lock_);
-        const Time now = Clock::now();
         const auto holds_up = [&](const Change& change) {
             return now < std::min(change.deadline, deadline) &&
                    std::ranges::binary_search(change.pins, &pin);
@@ -142,19 +155,28 @@ bool PinTable::is_vacated(Interval pages) const { return !userfaults_.is_watched
 
 void PinTable::apply(const Userfaults::Event& event) {
     using Event = Userfaults::Event;
+    if (event.kind == Event::unmapped) forget_watched(event.pages);
     for (Pin* pin : overlapping(event.pages)) {
-        if (!pin->is_watched_ || !pin->has_pages_in(event.pages) || change_of(*pin, event.pages))
-            continue;
-        const bool may_be_late = event.kind != Event::discarded && pin->serial_ > last_certain_;
-        if (may_be_late && !is_vacated(pin->bounds_ & event.pages)) continue;
-        relocate(*pin, event.pages,
-                 event.kind == Event::moved ? std::optional(event.moved_to) : std::nullopt);
+        if (!pin->is_watched_ || !pin->has_pages_in(event.pages)) continue;
+        if (Change* change = change_of(*pin, event.pages)) {
+            if (!change->report || event.kind == Event::moved) change->report = event;
+        } else if (event.kind == Event::discarded || pin->serial_ <= last_certain_ ||
+                   is_vacated(pin->bounds_ & event.pages)) {
+            follow(*pin, event);
+        }
     }
 }
 
-const PinTable::Change* PinTable::change_of(const Pin& pin, Interval pages) const {
+void PinTable::follow(Pin& pin, const Userfaults::Event& event) {
+    using Event = Userfaults::Event;
+    if (event.kind == Event::discarded && pin.setup_.survives_discard) return;
+    relocate(pin, event.pages,
+             event.kind == Event::moved ? std::optional(event.moved_to) : std::nullopt);
+}
+
+PinTable::Change* PinTable::change_of(const Pin& pin, Interval pages) {
     if (pin.changes_under_way_ == 0) return nullptr;
-    for (const Change& change : changes_)
+    for (Change& change : changes_)
         if (!(change.pages & pages).empty() && std::ranges::binary_search(change.pins, &pin))
             return &change;
     return nullptr;
@@ -165,17 +187,25 @@ void PinTable::finish_changes() {
         change = finish_if_done(*change) ? changes_.erase(change) : std::next(change);
 }
 
-bool PinTable::finish_if_done(const Change& change) {
+bool PinTable::finish_if_done(Change& change) {
     const abi::ChangeOutcome& outcome = change.status->changes[change.outcome];
     const Interval pages = change.pages;
     // An earlier change may have taken the pin away, and so have freed the address for this one.
     const auto comes_later = [&](const Pin* pin) { return change_of(*pin, pages) != &change; };
-    if (!outcome.done || std::ranges::any_of(change.pins, comes_later)) return false;
+    if (!outcome.done || std::ranges::any_of(change.pins, comes_later)) {
+        // The program has been stopped on its way back from the kernel.
+        if (change.report && Clock::now() >= change.deadline) {
+            const Userfaults::Event event = *std::exchange(change.report, std::nullopt);
+            if (is_vacated(pages & event.pages))
+                for (Pin* pin : change.pins) follow(*pin, event);
+        }
+        return false;
+    }
     const Interval kept{pages.from, pages.from + std::min(page_start(outcome.kept), pages.size())};
     const uint64_t now_at = std::min(page_start(outcome.now_at), ~kept.size());
     for (Pin* pin : change.pins) {
         --pin->changes_under_way_;
-        if (change.spares_shared && pin->is_shared()) continue;
+        if (change.discards && pin->setup_.survives_discard) continue;
         relocate(*pin, {kept.to, pages.to}, std::nullopt);
         if (now_at != kept.from) relocate(*pin, kept, now_at);
     }

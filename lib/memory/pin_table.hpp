@@ -42,7 +42,7 @@ public:
     void catch_up();
 
     // For the commands of these names.
-    uint32_t begin_change(abi::MemoryStatus& status, Interval pages, bool spares_shared);
+    uint32_t begin_change(abi::MemoryStatus& status, Interval pages, bool discards);
     void yield_userfaults(Interval pages);
 
 private:
@@ -50,6 +50,9 @@ private:
 
     // A process can hold a worker up for this long.
     static constexpr Duration kLongestChange = std::chrono::milliseconds(250);
+
+    // A watched mapping never joins a later neighbour, and Linux allows a process 65,530.
+    static constexpr size_t kMostWatched = 8192;
 
     // Writers go first, or two busy workers could keep them out for ever.
     struct Lock {
@@ -65,9 +68,11 @@ private:
         abi::MemoryStatus* status;
         uint32_t outcome;
         Interval pages;
-        bool spares_shared;
+        bool discards;
         std::vector<Pin*> pins;  // sorted
         Time deadline;
+        // What the kernel has said meanwhile, for when the outcome is overdue.
+        std::optional<Userfaults::Event> report;
     };
 
     void add(Pin& pin);
@@ -79,9 +84,12 @@ private:
     void apply_news();
     void apply(const Userfaults::Event& event);
     // The oldest open change that the pin has in these pages.
-    const Change* change_of(const Pin& pin, Interval pages) const;
+    Change* change_of(const Pin& pin, Interval pages);
     void finish_changes();
-    bool finish_if_done(const Change& change);
+    bool finish_if_done(Change& change);
+    void follow(Pin& pin, const Userfaults::Event& event);
+    bool watch(const Pin& pin);
+    void forget_watched(Interval pages);
     // Whether the pages that pins had here have left, and the kernel has yet to say where to.
     bool is_vacated(Interval pages) const;
     void relocate(Pin& pin, Interval pages, std::optional<uint64_t> to);
@@ -91,6 +99,7 @@ private:
     Lock lock_;
     const Userfaults userfaults_;
     IntervalSet<Pin> pins_;
+    std::set<uint64_t> watched_starts_;  // roughly: it only keeps the count
     size_t pin_count_ = 0;
     std::vector<Pin*> found_;  // with room for all, since an event cannot be read twice
     std::set<abi::MemoryStatus*> statuses_;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
+#include <sys/uio.h>
 
 #include <filesystem>
 
@@ -39,6 +40,16 @@ void remove(const Fd& file, Interval pages) {
     ::ioctl(file.get(), UFFDIO_UNREGISTER, &range);
 }
 
+// O_NONBLOCK belongs to the open file, which a client could keep and change.
+bool read_without_waiting(const Fd& file, uffd_msg& message) {
+    ::fcntl(file.get(), F_SETFL, O_NONBLOCK);
+    const iovec whole{&message, sizeof message};
+    ssize_t size = ::preadv2(file.get(), &whole, 1, -1, RWF_NOWAIT);
+    if (size < 0 && errno == EOPNOTSUPP)
+        size = ::readv(file.get(), &whole, 1);  // before Linux 6.10
+    return size == sizeof message;
+}
+
 }  // namespace
 
 Userfaults::Userfaults(Fd events, Fd probe) {
@@ -65,7 +76,7 @@ bool Userfaults::is_changing() const {
 }
 
 std::optional<Userfaults::Event> Userfaults::read() const {
-    for (uffd_msg message{}; ::read(events_.get(), &message, sizeof message) == sizeof message;) {
+    for (uffd_msg message{}; read_without_waiting(events_, message);) {
         const auto& remap = message.arg.remap;
         const Interval removed{message.arg.remove.start, message.arg.remove.end};
         if (message.event == UFFD_EVENT_UNMAP) return Event{Event::unmapped, removed};

@@ -39,9 +39,8 @@ bool Receiver::begin() {
     return holding_;
 }
 
-bool Receiver::carry(std::initializer_list<wire::Bytes> parts, abi::Cqe& completion) {
-    size_t size = 0;
-    for (const wire::Bytes part : parts) size += part.size();
+bool Receiver::carry(wire::Bytes message, abi::Cqe& completion) {
+    const size_t size = message.size();
     const ibv_sge& sge = request_.sges[0];
     if (size > sizeof completion.payload || request_.wqe.sge_count == 0 || size > sge.length)
         return false;
@@ -50,8 +49,7 @@ bool Receiver::carry(std::initializer_list<wire::Bytes> parts, abi::Cqe& complet
     if (!to || !to.key->scatters_at_poll()) return false;
     completion.flags = abi::kCqeCarriesPayload;
     completion.target = {to.place.address, to.key->number};
-    uint8_t* end = completion.payload;
-    for (const wire::Bytes part : parts) end = std::ranges::copy(part, end).out;
+    std::ranges::copy(message, completion.payload);
     filled_ = size;
     return true;
 }

@@ -1,8 +1,6 @@
 // A QP's use of receive WQEs: takes one, fills it and completes it.
 #pragma once
 
-#include <initializer_list>
-
 #include "transport/qp_context.hpp"
 
 namespace uroce::transport {
@@ -28,7 +26,7 @@ public:
     bool begin();
     // Lets a small, whole message ride in its completion, so that the program's own poll copies it
     // and spares us a system call. False if it can't.
-    bool carry(std::initializer_list<wire::Bytes> parts, abi::Cqe& completion);
+    bool carry(wire::Bytes message, abi::Cqe& completion);
     ibv_wc_status append(wire::Bytes bytes, const memory::Ticket& ticket);
     void complete(const Arrival& arrival, abi::Cqe& completion);
 

@@ -103,8 +103,7 @@ void Responder::receive_datagram(const Arrival& arrival) {
                         .opcode = IBV_WC_RECV,
                         .wc_flags = IBV_WC_GRH};
     const Verdict verdict = scatter(
-        {{kFiller.data(), filler}, packet.datagram.first(wire::kGrhSize - filler), packet.payload},
-        true, completion);
+        {{kFiller.data(), filler}, packet.datagram.first(wire::kGrhSize - filler), packet.payload});
     if (verdict == Verdict::accepted) return receiver_.complete(arrival, completion);
     report(verdict, arrival);
     // Anybody can send a datagram, so one that is too long does not stop the QP.
@@ -148,7 +147,9 @@ Verdict Responder::execute_send(const Arrival& arrival) {
 
     abi::Cqe completion{.opcode = IBV_WC_RECV};
     const bool whole = info.has(wire::kFirst) && info.has(wire::kLast);
-    const Verdict verdict = scatter({packet.payload}, whole, completion);
+    const Verdict verdict = whole && receiver_.carry(packet.payload, completion)
+                                ? Verdict::accepted
+                                : scatter({packet.payload});
     if (verdict != Verdict::accepted || !info.has(wire::kLast)) return verdict;
 
     if (info.has(wire::kIeth)) {
@@ -298,9 +299,7 @@ memory::Ticket Responder::ticket(Purpose purpose) {
     return {this, expected_psn_.value(), receiver_.position(), purpose};
 }
 
-Verdict Responder::scatter(std::initializer_list<wire::Bytes> parts, bool whole,
-                           abi::Cqe& completion) {
-    if (whole && receiver_.carry(parts, completion)) return Verdict::accepted;
+Verdict Responder::scatter(std::initializer_list<wire::Bytes> parts) {
     for (const wire::Bytes part : parts) {
         const ibv_wc_status status = receiver_.append(part, ticket(kReceiveBuffer));
         if (status == IBV_WC_LOC_LEN_ERR) return Verdict::receive_too_short;

@@ -59,7 +59,7 @@ private:
     void refuse(Verdict verdict);
     void copy_failed(const memory::Ticket& ticket) override;
     memory::Ticket ticket(Purpose purpose);
-    Verdict scatter(std::initializer_list<wire::Bytes> parts, bool whole, abi::Cqe& completion);
+    Verdict scatter(std::initializer_list<wire::Bytes> parts);
 
     QpContext& qp_;
     wire::Psn expected_psn_;
