@@ -22,6 +22,12 @@ def test_garbage_on_the_socket(scene):
     scene.require_newcomer()
 
 
+def test_a_userfaultfd_that_blocks(scene):
+    culprit = scene.culprit("blocking-userfaultfd").reach_hold()
+    scene.require_newcomer()
+    culprit.finish()
+
+
 def test_a_stopped_client(scene):
     command = "verbs-check -n 0 -e --ack-timeout 18"
     pair = start_pair(scene.daemon, command, scene.daemon, f"{command} 127.0.0.1")

@@ -68,7 +68,8 @@ def test_nothing_holds_up_or_harms_another_call(nic, guest_check, case):
 
 
 @pytest.mark.parametrize("case", ["non-dumpable-then-open", "open-then-non-dumpable",
-                                  "close-all-then-open", "open-then-close-all", "small-stack"])
+                                  "close-all-then-open", "open-then-close-all", "small-stack",
+                                  "open-then-descriptor-limit"])
 def test_ordinary_events(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 
@@ -84,6 +85,11 @@ def test_work_goes_on_after_main(nic, guest_check, case):
 def test_dropping_privileges(start_daemon, guest_check, case):
     nic = start_daemon(f'group = "{grp.getgrgid(100).gr_name}"', root=True)
     assert nic.run([guest_check, case]).output == ""
+
+
+@as_root
+def test_changing_the_root(start_daemon, guest_check):
+    assert start_daemon(root=True).run([guest_check, "open-then-chroot"]).output == ""
 
 
 @pytest.mark.parametrize("case", ["round-trips", "munmap"])

@@ -10,7 +10,7 @@ from framework.confined import FORBIDDEN, Confined
 LOSS = "unmapped while it was registered"
 
 # Only a userfaultfd shows what goes past the C library's exported functions.
-NEED_USERFAULTFD = ("raw-", "thread-", "own-userfaultfd", "malloc-trim")
+NEED_USERFAULTFD = ("raw-", "thread-", "own-userfaultfd", "malloc-trim", "stopped-in-mremap")
 
 
 def cases(names):
@@ -36,7 +36,7 @@ def run(daemon_without, tree, case, forbidden):
           dontneed free realloc-smaller heap-shrinks malloc-trim brk truncate truncate-private
           raw-munmap raw-mmap-over raw-dontneed thread-arena thread-stack hole registered-again
           syscall-munmap two-contexts raw-two-contexts half-shared unmapped-in-child
-          own-userfaultfd""")
+          own-userfaultfd mremap-rereg-mmap-over""")
 def test_lost_pages_take_writes_and_refuse_reads(run):
     assert LOSS in run("--explain").stderr
 
@@ -57,7 +57,8 @@ def test_late_writes_are_explained_once_for_each_region(run):
           mremap-two-contexts mremap-under-traffic raw-mremap raw-mremap-partly-registered
           mremap-joined mremap-joined-start realloc realloc-partly-registered
           mremap-among-threads mprotect-read mprotect-none mprotect-under-traffic
-          madv-free failed-calls lost-unused dlsym
+          madv-free failed-calls lost-unused dlsym dontneed-file mremap-joined-file
+          stopped-in-verb stopped-in-madvise stopped-in-mremap shared-beside-hole
           shared-memfd shared-closed-memfd shared-anonymous shared-system-v shared-mapped-again""")
 def test_a_region_keeps_its_pages(run):
     assert run("--explain", "--strict").output == ""
@@ -80,6 +81,11 @@ def test_a_small_receive_lands_at_its_poll_or_never(run):
     run()
 
 
+@cases("lands-on-arrival")
+def test_other_receives_need_no_poll(run):
+    run()
+
+
 @cases("word-once-private word-once-shared atomic-once-protected atomic-once-lost")
 def test_memory_changes_once(run):
     run()
@@ -87,6 +93,11 @@ def test_memory_changes_once(run):
 
 @cases("empty-region")
 def test_a_region_may_be_empty(run):
+    run()
+
+
+@cases("many-mappings own-userfaultfd-beside")
+def test_watching_takes_nothing_from_the_program(run):
     run()
 
 

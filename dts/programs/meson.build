@@ -37,6 +37,7 @@ executable('guest-check',
     'guest_check/polling.cpp',
     'guest_check/process_life.cpp',
     'guest_check/shared_memory.cpp',
+    'guest_check/stopped_threads.cpp',
     dependencies: [base, ibverbs, dependency('dl')],
     override_options: test_options,
 )

@@ -167,6 +167,24 @@ void into_fresh_buffers() {
     deliver(8, &Probe::fetch_into);
 }
 
+// A ConnectX puts these in the buffer itself, so a program may look there before it polls.
+void lands_on_arrival() {
+    const Nic nic;
+    const Buffer source(nic.pd, 1);
+    for (const auto& [type, size] :
+         {std::pair{IBV_QPT_RC, 33U}, {IBV_QPT_RC, 64U}, {IBV_QPT_UC, 48U}, {IBV_QPT_UD, 8U}}) {
+        const Link link(nic.pd, type);
+        const Buffer inbox(nic.pd, 2);
+        expect_message(link.server.qp, inbox.sge());
+        REQUIRE(perform(link.client.qp, link.message(), source.sge(size)) == IBV_WC_SUCCESS);
+        const uint8_t* payload = &inbox.bytes[type == IBV_QPT_UD ? sizeof(ibv_grh) : 0];
+        for (const auto deadline = uroce::Clock::now() + 20s; !holds(payload, pattern(1, size));
+             std::this_thread::sleep_for(1ms))
+            REQUIRE(uroce::Clock::now() < deadline);
+        next_success(link.server.cq);
+    }
+}
+
 }  // namespace
 
 Table copy_cases() {
@@ -178,6 +196,7 @@ Table copy_cases() {
         {"poll-after-dereg", polled_after_dereg},
         {"poll-after-dereg-munmap", polled_after_dereg_and_munmap},
         {"never-polled", never_polled},
+        {"lands-on-arrival", lands_on_arrival},
         {"word-once-private", [] { word_is_stored_once(map(kPage), 10'000); }},
         {"word-once-shared",
          [] {

@@ -67,11 +67,30 @@ void unmap_among_regions() {
         [&] { page = map(kPage); }, [&] { unmap(page, kPage); });
 }
 
+// Linux allows a process 65,530 mappings, and joins these into one unless they are watched.
+void mappings_are_not_used_up() {
+    const auto count_mappings = [] {
+        std::ifstream maps("/proc/self/maps");
+        return std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
+    };
+    const Nic nic;
+    const auto before = count_mappings();
+    for (int count = 0; count < 10'000; ++count) reg_mr(nic.pd, map(kPage), kPage).reset();
+    REQUIRE(count_mappings() - before <= 8300);
+
+    uint8_t* block = map(kSize);
+    const Mr region = reg_mr(nic.pd, block, kSize);
+    require_live_at(region.get(), block, block);
+    unmap(block, kSize);
+    require_lost(region.get(), block);
+}
+
 }  // namespace
 
 Table cost_cases() {
     return {
         {"register-among-mappings", register_among_mappings},
+        {"many-mappings", mappings_are_not_used_up},
         {"deregister-among-cqs", deregister_among_cqs},
         {"unmap-among-regions", unmap_among_regions},
     };

@@ -245,12 +245,17 @@ void unmapped_in_a_child() {
     REQUIRE(holds(block, require_live(region.get(), block, Bytes(kSize))));
 }
 
+Fd open_userfaultfd() {
+    Fd faults(check(::syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY), "open a userfaultfd"));
+    uffdio_api api{.api = UFFD_API};
+    check(::ioctl(faults.get(), UFFDIO_API, &api), "set up a userfaultfd");
+    return faults;
+}
+
 // As libfabric's registration cache may. A mapping takes only one userfaultfd.
 void with_own_userfaultfd() {
     const Nic nic;
-    const Fd faults(check(::syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY), "open a userfaultfd"));
-    uffdio_api api{.api = UFFD_API};
-    check(::ioctl(faults.get(), UFFDIO_API, &api), "set up a userfaultfd");
+    const Fd faults = open_userfaultfd();
     for (const bool region_first : {true, false}) {
         uint8_t* block = map(kSize, kPrivate | MAP_POPULATE);
         Mr region = region_first ? reg_mr(nic.pd, block, kSize) : nullptr;
@@ -262,6 +267,22 @@ void with_own_userfaultfd() {
         unmap(block, kSize);
         require_lost(region.get(), block);
     }
+}
+
+// The pages only share a mapping with a region that has gone.
+void own_userfaultfd_beside_region() {
+    const Nic nic;
+    const Fd faults = open_userfaultfd();
+    const auto pages_beside_region = [&] {
+        uint8_t* block = map(kBlock);
+        reg_mr(nic.pd, block, kPage).reset();
+        return uffdio_range{number(block + kBlock / 2), kPage};
+    };
+    uffdio_range range = pages_beside_region();
+    check(::ioctl(faults.get(), UFFDIO_UNREGISTER, &range), "unregister from a userfaultfd");
+    uffdio_register watch{.range = pages_beside_region(), .mode = UFFDIO_REGISTER_MODE_MISSING};
+    check(::syscall(SYS_ioctl, faults.get(), UFFDIO_REGISTER, &watch),
+          "register with a userfaultfd");
 }
 
 // libfabric and UCX patch the functions that dlsym finds, to see malloc's own calls too.
@@ -285,6 +306,34 @@ void empty_region() {
     REQUIRE(!ibv_reg_mr(nic.pd, page, 0, kAllAccess) && errno == EINVAL);
 }
 
+// A private mapping of a file that holds pattern(1). Only its first kSize bytes can be read.
+uint8_t* map_start_of_file() {
+    const Fd file = memory_file(kBlock);
+    REQUIRE(::write(file.get(), pattern(1).data(), kSize) == kSize);
+    uint8_t* block = mapped(::mmap(nullptr, kBlock, PROT_NONE, MAP_PRIVATE, file.get(), 0));
+    protect(block, kSize, PROT_READ);
+    return block;
+}
+
+// The pinned pages are the file's own, and the program finds the same ones there afterwards.
+void file_discarded() {
+    const Nic nic;
+    uint8_t* block = map_start_of_file();
+    const Mr region = reg_mr(nic.pd, block, kSize, IBV_ACCESS_REMOTE_READ);
+    check(::madvise(block, kSize, MADV_DONTNEED), "discard");
+    REQUIRE(Probe(region.get(), block).read(kSize) == pattern(1));
+}
+
+// The kernel joins the parts that have the same rights, so they can grow as one.
+void file_joined_and_grown() {
+    const Nic nic;
+    uint8_t* block = map_start_of_file();
+    const Mr region = reg_mr(nic.pd, block, kSize, IBV_ACCESS_REMOTE_READ);
+    protect(block + kSize, kSize, PROT_READ);
+    REQUIRE(holds(move_away(block, 2 * kSize, kBlock), pattern(1)));
+    REQUIRE(Probe(region.get(), block).read(kSize) == pattern(1));
+}
+
 }  // namespace
 
 Table kept_memory_cases() {
@@ -300,6 +349,7 @@ Table kept_memory_cases() {
          [] { follow_move(map(kBlock), kSize, move_block_past_libc); }},
         {"realloc", [] { follow_move(malloc_block(), 0, realloc_block); }},
         {"realloc-partly-registered", [] { follow_move(malloc_block(), kSize, realloc_block); }},
+        {"mremap-joined-file", file_joined_and_grown},
         {"mremap-in-place", grown_in_place},
         {"mremap-half", half_moved},
         {"mremap-two-contexts", moved_in_two_contexts},
@@ -309,11 +359,13 @@ Table kept_memory_cases() {
         {"mprotect-none", [] { protected_as(PROT_NONE); }},
         {"mprotect-under-traffic", [] { under_traffic(protect_briefly); }},
         {"madv-free", lazily_freed},
+        {"dontneed-file", file_discarded},
         {"failed-calls", after_failed_calls},
         {"neighbors-freed", neighbors_freed},
         {"addresses-reused", addresses_reused_among_threads},
         {"unmapped-in-child", unmapped_in_a_child},
         {"own-userfaultfd", with_own_userfaultfd},
+        {"own-userfaultfd-beside", own_userfaultfd_beside_region},
         {"dlsym", dlsym_finds_libc},
         {"empty-region", empty_region},
     };

@@ -305,6 +305,19 @@ void on_demand_follows_addresses() {
     REQUIRE(holds(address, require_live(region.get(), address, Bytes(kSize))));
 }
 
+// It is the only region of its context while its rights change.
+void moved_reregistered_and_lost() {
+    const Nic nic;
+    uint8_t* block = map(kSize);
+    const Mr region = reg_mr(nic.pd, block, kSize);
+    uint8_t* moved = move_away(block, kSize);
+    must(ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0, kAllAccess),
+         "change rights");
+    reuse(map_over(moved, kSize));
+    require_lost(region.get(), block);
+    REQUIRE(is_as_reused(moved));
+}
+
 }  // namespace
 
 Table lost_memory_cases() {
@@ -315,6 +328,7 @@ Table lost_memory_cases() {
         {"mremap-over", after_mremap_over},
         {"mremap-smaller", after_mremap_smaller},
         {"mremap-munmap", after_mremap_and_munmap},
+        {"mremap-rereg-mmap-over", moved_reregistered_and_lost},
         {"shmat-over", after_shmat_over},
         {"dontneed", after_dontneed},
         {"free", after_free},

@@ -1,6 +1,7 @@
 // Ordinary events in the life of a process.
 #include <grp.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "rig.hpp"
@@ -137,6 +138,30 @@ void daemonizes() {
     say("done");
 }
 
+// The new root has no /proc.
+void registers_after_chroot() {
+    const Nic nic;
+    check(::chroot("/usr"), "change the root");
+    uint8_t* block = map(kSize);
+    const Mr region = reg_mr(nic.pd, block, kSize);
+    require_live_at(region.get(), block, block);
+    check(::madvise(block, kSize, MADV_DONTNEED), "discard");
+    require_lost(region.get(), block);
+}
+
+void registers_at_descriptor_limit() {
+    const Nic nic;
+    uint8_t* block = map(kSize, MAP_SHARED | MAP_ANONYMOUS);
+    const rlimit limit{64, 64};
+    check(::setrlimit(RLIMIT_NOFILE, &limit), "limit the descriptors");
+    std::vector<Fd> all;
+    while (all.emplace_back(::dup(STDERR_FILENO))) continue;
+    const Mr region = reg_mr(nic.pd, block, kSize);
+    all.clear();
+    protect(block, kSize, PROT_READ);
+    REQUIRE(holds(block, require_live(region.get(), block, Bytes(kSize))));
+}
+
 }  // namespace
 
 Table process_life_cases() {
@@ -149,6 +174,8 @@ Table process_life_cases() {
         {"open-then-main-exits", [] { main_thread_exits(true); }},
         {"close-all-then-open", descriptors_closed_before_opening},
         {"open-then-close-all", descriptors_closed_after_opening},
+        {"open-then-chroot", registers_after_chroot},
+        {"open-then-descriptor-limit", registers_at_descriptor_limit},
         {"daemonize", daemonizes},
         {"small-stack", on_a_small_stack},
     };

@@ -31,6 +31,7 @@ Table lifetime_cases();
 Table process_life_cases();
 Table polling_cases();
 Table cost_cases();
+Table stopped_thread_cases();
 
 // Large enough for malloc to give it a mapping of its own.
 inline constexpr size_t kBlock = 256 * kPage;

@@ -90,6 +90,18 @@ void half_shared() {
     require_live_at(region.get(), block + kSize, view);
 }
 
+// The program makes a hole, registers other memory, and then fills the hole.
+void hole_is_left_free() {
+    const Nic nic;
+    uint8_t* block = map(kBlock, MAP_SHARED | MAP_ANONYMOUS);
+    uint8_t* hole = map(kBlock);
+    unmap(hole, kBlock);
+    const Mr region = reg_mr(nic.pd, block, kBlock);
+    reuse(map(kBlock, kPrivate | MAP_FIXED_NOREPLACE, -1, hole));
+    require_live_at(region.get(), block, block);
+    REQUIRE(is_as_reused(hole));
+}
+
 }  // namespace
 
 Table shared_memory_cases() {
@@ -99,6 +111,7 @@ Table shared_memory_cases() {
         {"shared-anonymous", [] { outlive_mapping(anonymous_twins); }},
         {"shared-system-v", segment_outlives},
         {"shared-mapped-again", mapped_again_in_place},
+        {"shared-beside-hole", hole_is_left_free},
         {"half-shared", half_shared},
     };
 }

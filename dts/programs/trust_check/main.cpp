@@ -23,6 +23,7 @@ void run(std::span<char*> arguments) {
         {"socket-garbage", socket_garbage},
         {"unread-events", unread_events},
         {"cq-overrun", cq_overrun},
+        {"blocking-userfaultfd", blocking_userfaultfd},
         {"write", [] { Pair().require_working(); }},
         {"kills", [&] { kills(number()); }},
         {"outlive", outlive_the_daemon},

@@ -1,6 +1,9 @@
 // A client that writes garbage, or neglects its queues.
 #pragma once
 
+#include <linux/userfaultfd.h>
+#include <sys/syscall.h>
+
 #include <fstream>
 #include <random>
 
@@ -143,6 +146,21 @@ inline void cq_overrun() {
     await_event(us.context.get(), IBV_EVENT_QP_FATAL);
     hold();
     pair.require_working();
+}
+
+// O_NONBLOCK belongs to the open file, which the client shares with the daemon.
+inline void blocking_userfaultfd() {
+    const auto open = [] {
+        return Fd(check(::syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY), "open a userfaultfd"));
+    };
+    const Fd events = open(), probe = open();
+    const RawClient client;
+    client.open(std::array{events.get(), probe.get()});
+    require(::fcntl(events.get(), F_GETFL) & O_NONBLOCK, "the daemon uses the userfaultfd");
+    check(::fcntl(events.get(), F_SETFL, 0), "make a userfaultfd block");
+    // The daemon looks for events first, and there are none.
+    client.call(abi::BeginChange{.pages = {kPage, 2 * kPage}});
+    hold();
 }
 
 }  // namespace trust_check

@@ -133,11 +133,13 @@ struct Pair {
 
 // A client that gives the daemon's commands by itself.
 struct RawClient {
-    void open() const {
+    void open(std::span<const int> userfaults = {}) const {
         static const char probe = 0;
         const Fd memory(::open("/proc/self/mem", O_RDWR));
+        std::vector sent{memory.get()};
+        sent.insert(sent.end(), userfaults.begin(), userfaults.end());
         call(abi::OpenDevice{.process = {.probe_address = reinterpret_cast<uint64_t>(&probe)}},
-             std::array{memory.get()});
+             sent);
     }
     template <class Command>
     typename Command::Reply call(const Command& command, std::span<const int> sent = {},
