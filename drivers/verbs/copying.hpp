@@ -12,7 +12,8 @@
 
 namespace uroce::verbs {
 
-// Marks a thread that is copying a payload by itself. Another thread's mprotect or mremap must wait.
+// Marks a thread that is copying a payload out of a completion. Another thread's mprotect or mremap
+// waits for it.
 class Copying {
 public:
     Copying() {

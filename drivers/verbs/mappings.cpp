@@ -59,9 +59,19 @@ constexpr unsigned long kQueryArea = _IOWR('f', 17, AreaQuery);
 // Finds mappings by rising addresses, with little stack and no allocation.
 class Areas {
 public:
-    explicit Areas(int spare = -1) : spare_(spare) {}
+    static void keep_spare(int maps) {
+        struct stat status{};
+        if (!peek_at(maps, status)) return;
+        spare_ = maps;
+        spare_inode_ = status.st_ino;
+    }
 
-    int descriptor() const { return file_ ? file_.get() : spare_; }
+    int descriptor() const {
+        if (file_) return file_.get();
+        struct stat status{};
+        const int spare = spare_;
+        return peek_at(spare, status) && status.st_ino == spare_inode_ ? spare : -1;
+    }
 
     std::optional<Area> at(uint64_t address) {
         Area area;
@@ -123,7 +133,8 @@ private:
     const shim::SavedErrno saved_errno_;
     const shim::Uncancellable uncancellable_;
     const Fd file_ = open_maps();
-    const int spare_;
+    static inline std::atomic<int> spare_ = -1;
+    static inline std::atomic<ino_t> spare_inode_ = 0;
     off_t offset_ = 0;
     std::array<char, 1024> text_;
     std::string_view unread_;
@@ -195,16 +206,19 @@ Alias::~Alias() {
 
 SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps) {
     const Interval pages = pages_of(region.address, region.length);
-    Areas areas(spare_maps);
+    Areas::keep_spare(spare_maps);
+    Areas areas;
     SharedPages shared;
     Interval whole;
     bool is_anonymous = true;
+    bool is_read_only_file = true;
     bool is_aliased = true;
     for (uint64_t next = pages.from; next < pages.to; next = whole.to) {
         const std::optional<Area> area = areas.at(next);
         if (!area) return shared;
         whole = whole | area->addresses;
         is_anonymous &= area->is_private_anonymous();
+        is_read_only_file &= !area->is_private_anonymous() && !(area->rights & PROT_WRITE);
         if (!area->is_shared) continue;
         Alias alias(area->addresses & pages);
         is_aliased &= static_cast<bool>(alias);
@@ -218,6 +232,7 @@ SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps) {
         if (holds_all) return shared;
     }
     region.is_anonymous = is_anonymous;
+    region.is_read_only_file = is_read_only_file;
     // The kernel reports MADV_DONTNEED on shared pages too, which loses nothing.
     if (is_aliased) region.mappings = whole;
     return shared;

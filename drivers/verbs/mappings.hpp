@@ -47,7 +47,8 @@ struct SharedPages {
 };
 
 Fd open_maps();
-// Fills in what the region says of its mappings. `spare_maps` serves if open_maps fails.
+// Fills in what the region says of its mappings. From now on, `spare_maps` serves
+// wherever open_maps fails.
 SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps);
 
 // These two neither allocate nor change errno.

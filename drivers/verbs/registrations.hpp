@@ -61,10 +61,9 @@ public:
         return true;
     }
     bool gather(const ibv_sge& sge, uint8_t* to) const {
-        const uint8_t* from = readable_.find(sge);
-        if (!from) return false;
-        const Copying copying;
-        if (!is_intact(sge.lkey >> 8)) return false;
+        // Another thread could protect the pages in mid-copy. A NIC's read would not fault then.
+        const uint8_t* from = __libc_single_threaded ? readable_.find(sge) : nullptr;
+        if (!from || !is_intact(sge.lkey >> 8)) return false;
         std::copy_n(from, sge.length, to);
         return true;
     }

@@ -357,6 +357,7 @@ struct RegisterRegion {
     // The process's mappings that hold the range, whole. Empty unless the daemon may watch them.
     Interval mappings;
     uint8_t is_anonymous;  // and private, so that no truncation can make the shim's copies fault
+    uint8_t is_read_only_file;
     // Where a range within one shared mapping is mapped a second time, for the NIC alone; or 0.
     uint64_t alias;
     uint64_t file_offset;

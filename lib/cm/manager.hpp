@@ -55,6 +55,8 @@ public:
                                   const abi::CmArguments& arguments);
 
     // Takes the payload of a datagram for QP 1.
+    // Whether this asks for a connection to a port that is bound, and has no listener yet.
+    bool comes_before_listen(unsigned device, wire::Bytes mad) const;
     void receive(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
                  wire::Bytes mad, Time now);
     void expire(Time now);

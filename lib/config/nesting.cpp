@@ -32,14 +32,19 @@ void check_nesting(std::string_view text, const std::string& file_name) {
     int dots = 0;
     int headers = 0;
     for (size_t at = 0; at < text.size(); ++at) {
+        // The one table that a file may have tens of thousands of, which costs toml++ no search.
+        constexpr std::string_view kNeighbor = "[[device.neighbor]]";
+        if (text.substr(at).starts_with(kNeighbor)) {
+            at += kNeighbor.size() - 1;
+            continue;
+        }
         const char c = text[at];
         if (c == '"' || c == '\'') at = end_of_string(text, at);
         if (c == '#') at = std::min(text.find('\n', at), text.size()) - 1;
         if (c == '[' || c == '{') ++brackets;
         if (c == ']' || c == '}') --brackets;
         if (c == '.') ++key_parts;
-        // The one table that a file may have tens of thousands of, which costs toml++ no search.
-        if (c == '.' && !text.substr(at).starts_with(".neighbor]]") && ++dots > kMaxDots)
+        if (c == '.' && ++dots > kMaxDots)
             fail(EFBIG, "{} has over {} dots in its keys; is it a configuration file?", file_name,
                  kMaxDots);
         if (c == '[' && text.substr(at, 2) == "[[" && ++headers > kMaxHeaders)

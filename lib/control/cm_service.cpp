@@ -8,6 +8,9 @@
 namespace uroce::control {
 namespace {
 
+constexpr Duration kListenGrace = std::chrono::milliseconds(50);
+constexpr unsigned kMostRequestsHeld = 64;
+
 constexpr wire::Opcode kMadOpcode = wire::opcode(wire::Service::ud, wire::Operation::send_only);
 constexpr Duration kFarewellTime = std::chrono::seconds(1);
 
@@ -97,9 +100,25 @@ void CmService::receive(unsigned device, const wire::Packet& packet, uint8_t gid
     const wire::Headers& headers = packet.headers;
     if (headers.opcode == kMadOpcode && headers.qkey == wire::kGsiQkey &&
         wire::matches_default_pkey(headers.pkey))
-        manager_.receive(device, gid_index, packet.envelope, packet.payload, Clock::now());
+        deliver(device, gid_index, packet.envelope, packet.payload, Clock::now() + kListenGrace);
     else
         ++misaddressed_;
+}
+
+// A program such as qperf tells its peer the port, and only then listens. On hardware the peer
+// takes too long over its QP to get there first.
+void CmService::deliver(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
+                        wire::Bytes mad, Time deadline) {
+    const Time now = Clock::now();
+    if (now >= deadline || requests_held_ == kMostRequestsHeld ||
+        !manager_.comes_before_listen(device, mad))
+        return manager_.receive(device, gid_index, envelope, mad, now);
+    server_.services.loop.after(std::chrono::milliseconds(1),
+                                [=, this, copy = std::vector(mad.begin(), mad.end())] {
+                                    --requests_held_;
+                                    deliver(device, gid_index, envelope, copy, deadline);
+                                });
+    ++requests_held_;
 }
 
 Time CmService::tick(Time now) {

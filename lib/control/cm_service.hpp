@@ -33,6 +33,8 @@ private:
     void close(cm::ChannelId channel);
     void close_abandoned();
     void receive(unsigned device, const wire::Packet& packet, uint8_t gid_index);
+    void deliver(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
+                 wire::Bytes mad, Time deadline);
     Time tick(Time now);
 
     unsigned device_count() const override;
@@ -49,6 +51,7 @@ private:
     EventLoop::Watch abandoned_;
     wire::Psn next_psn_;
     uint64_t misaddressed_ = 0;
+    unsigned requests_held_ = 0;
 };
 
 inline Owner owner_of(const cm::Caller& caller) { return {caller.uid, caller.pid, caller.run}; }

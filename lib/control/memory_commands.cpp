@@ -135,12 +135,10 @@ void back_by_process(Backing& backing, Call& call, const abi::RegisterRegion& re
     const bool is_out_of_reach = backing.file || request.alias;
     backing.is_anonymous = !is_out_of_reach && request.is_anonymous;
     backing.start.pin = &backing.pin.emplace(
-        process.pins(),
-        memory::Pin::Setup{
-            *backing.start.space, pages, is_out_of_reach ? Interval() : request.mappings,
-            is_out_of_reach, process.status(), key >> 8, explain,
-            request.mappings.empty() ||
-                !(request.is_anonymous || (request.access & IBV_ACCESS_LOCAL_WRITE))});
+        process.pins(), memory::Pin::Setup{*backing.start.space, pages,
+                                           is_out_of_reach ? Interval() : request.mappings,
+                                           is_out_of_reach, process.status(), key >> 8, explain,
+                                           request.mappings.empty() || request.is_read_only_file});
 }
 
 // Gives the region a new key object and, unless it keeps its pages, a new backing.

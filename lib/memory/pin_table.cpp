@@ -196,7 +196,7 @@ bool PinTable::finish_if_done(Change& change) {
         // The program has been stopped on its way back from the kernel.
         if (change.report && Clock::now() >= change.deadline) {
             const Userfaults::Event event = *std::exchange(change.report, std::nullopt);
-            if (is_vacated(pages & event.pages))
+            if (event.kind == Userfaults::Event::discarded || is_vacated(pages & event.pages))
                 for (Pin* pin : change.pins) follow(*pin, event);
         }
         return false;
