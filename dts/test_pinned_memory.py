@@ -104,3 +104,10 @@ def test_watching_takes_nothing_from_the_program(run):
 @cases("register-among-mappings deregister-among-cqs unmap-among-regions")
 def test_idle_things_cost_nothing(run):
     run()
+
+
+@pytest.mark.parametrize("forbidden", [("procmap-query",)], ids=["old-kernel"])
+@pytest.mark.parametrize("case", """raw-munmap raw-mremap-partly-registered mremap-joined-start
+    mremap-joined-file half-shared shared-memfd shared-system-v truncate-private""".split())
+def test_mappings_are_found_in_the_text_too(run):
+    run()

@@ -1,5 +1,5 @@
-// deny-calls [--process-vm] [--userfaultfd] PROGRAM [ARG]...: runs a program as a strict container
-// would, where these system calls fail.
+// deny-calls [--process-vm] [--userfaultfd] [--procmap-query] PROGRAM [ARG]...: runs a program as a
+// strict container or an old kernel would, where these calls fail.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
@@ -14,17 +14,26 @@
 #include <vector>
 
 int main(int /*argc*/, char** argv) {
-    const std::map<std::string_view, std::vector<unsigned>> options{
-        {"--process-vm", {SYS_process_vm_readv, SYS_process_vm_writev}},
-        {"--userfaultfd", {SYS_userfaultfd}},
+    const auto deny = [](unsigned field, unsigned value) -> std::vector<sock_filter> {
+        return {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, field),
+                BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, 1),
+                BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM)};
     };
-    std::vector<sock_filter> rules{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
-    for (++argv; *argv && options.contains(*argv); ++argv) {
-        for (const unsigned call : options.at(*argv)) {
-            rules.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1));
-            rules.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM));
-        }
-    }
+    constexpr unsigned kCall = offsetof(seccomp_data, nr);
+    constexpr unsigned kRequest = offsetof(seccomp_data, args) + sizeof(__u64);
+    constexpr unsigned kProcmapQuery = 0xc0686611;
+    std::vector<sock_filter> deny_query = deny(kRequest, kProcmapQuery);
+    deny_query.insert(deny_query.begin(), {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, kCall),
+                                           BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 3)});
+    const std::map<std::string_view, std::vector<std::vector<sock_filter>>> options{
+        {"--process-vm", {deny(kCall, SYS_process_vm_readv), deny(kCall, SYS_process_vm_writev)}},
+        {"--userfaultfd", {deny(kCall, SYS_userfaultfd)}},
+        {"--procmap-query", {deny_query}},
+    };
+    std::vector<sock_filter> rules;
+    for (++argv; *argv && options.contains(*argv); ++argv)
+        for (const std::vector<sock_filter>& rule : options.at(*argv))
+            rules.insert(rules.end(), rule.begin(), rule.end());
     rules.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
 
     const sock_fprog filter{static_cast<unsigned short>(rules.size()), rules.data()};
