@@ -170,7 +170,7 @@ Fd find_file(const Area& area, int newest) {
 
 }  // namespace
 
-// These call the kernel directly, to stay clear of every library that hooks the C library's calls.
+// These use syscall, to stay clear of other libraries' hooks on madvise and the like.
 bool fault_in(uint64_t address, uint64_t length, bool writable) {
     const uint64_t start = page_start(address);
     return ::syscall(SYS_madvise, start, address - start + length,
@@ -193,6 +193,8 @@ Alias::Alias(Interval pages) : original_(pages) {
     if (place != -1 && ::syscall(SYS_mremap, start, pages.size(), pages.size(),
                                  MREMAP_MAYMOVE | MREMAP_FIXED, place) == place)
         start = place;
+    else if (static_cast<uint64_t>(place) == far)
+        ::syscall(SYS_munmap, place, pages.size());
     ++aliases;
     pages_ = {static_cast<uint64_t>(start), start + pages.size()};
     ::syscall(SYS_madvise, start, pages.size(), MADV_DONTFORK);

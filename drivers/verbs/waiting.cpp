@@ -49,10 +49,9 @@ bool has_real_time_policy() {
 bool Waiting::after_empty_poll(const void* cq, Workers workers) {
     const Time now = Clock::now();
     const bool is_waiting = is_plainly_waiting(cq, now);
-    bool is_check_due = false;
-    if (next_policy_check_ == Time()) {
-        next_policy_check_ = now + kPolicyCheckInterval;
-    } else if ((is_check_due = now >= next_policy_check_)) {
+    if (next_policy_check_ == Time()) next_policy_check_ = now + kPolicyCheckInterval;
+    const bool is_check_due = now >= next_policy_check_;
+    if (is_check_due) {
         next_policy_check_ = now + kPolicyCheckInterval;
         is_real_time_ = has_real_time_policy();
     }

@@ -71,7 +71,8 @@ size_t Dma::run(std::span<const Copy> copies) {
     }
     for (size_t done = 0;; ++done) {
         const auto [whole, bytes] = run_in_place(copies.subspan(done));
-        if ((done += whole) == copies.size()) return done;
+        done += whole;
+        if (done == copies.size()) return done;
         const Copy& copy = copies[done];
         const std::span rest(static_cast<uint8_t*>(copy.local) + bytes, copy.size - bytes);
         if (!copy.place.pin ||

@@ -66,7 +66,8 @@ size_t Pin::transfer_piece(Direction direction, uint64_t address, std::span<uint
         may_be_there = false;
         if (!piece.address) return true;
         void* remote = reinterpret_cast<void*>(*piece.address);
-        if ((moved = space.force(direction, {bytes.data(), size}, {remote, size}))) return true;
+        moved = space.force(direction, {bytes.data(), size}, {remote, size});
+        if (moved > 0) return true;
         // A page that is there but takes no write is not lost, and its bytes must not be. Nor is
         // one that may have moved.
         char byte = 0;
