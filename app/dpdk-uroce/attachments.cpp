@@ -2,22 +2,23 @@
 
 #include "base/error.hpp"
 #include "config/text.hpp"
+#include "fabric/switch.hpp"
 #include "net/ethdev.hpp"
 #include "net/host.hpp"
 #include "net/interface.hpp"
 #include "net/netlink.hpp"
-#include "net/switch.hpp"
 
 namespace uroce::app {
 namespace {
 
 using addressing::Settings;
 
-control::Attachment to_switch(const config::Device& device, uint8_t index, net::Switch& fabric) {
+control::Attachment to_switch(const config::Device& device, uint8_t index,
+                              std::unique_ptr<worker::Port> port) {
     const Settings bare{.mac = {{0x02, 0x75, 0x72, 0, 0, static_cast<uint8_t>(index + 1)}},
                         .mtu = device.mtu.value_or(Settings().mtu)};
     if (!device.is_default)
-        return {fabric.attach(), "switch", [settings = bare] { return Settings(settings); }};
+        return {std::move(port), "switch", [settings = bare] { return Settings(settings); }};
 
     const auto changes = std::make_shared<Fd>(net::watch_netlink());
     const auto mirror_host = [bare, changes] {
@@ -26,7 +27,7 @@ control::Attachment to_switch(const config::Device& device, uint8_t index, net::
         settings.addresses = net::host_addresses();
         return settings;
     };
-    return {fabric.attach(), "switch", mirror_host, changes->get()};
+    return {std::move(port), "switch", mirror_host, changes->get()};
 }
 
 control::Attachment to_interface(const config::Device& device, rte_mempool* pool,
@@ -58,11 +59,14 @@ unsigned frames_needed(const config::Config& config, unsigned workers) {
 
 std::vector<control::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
                                             unsigned workers) {
-    net::Switch fabric(pool, workers);
+    fabric::Switch fabric(pool, workers);
+    const fabric::Bottleneck::Settings rate{config.fabric.bits_per_second,
+                                            config.fabric.queue_bytes};
     std::vector<control::Attachment> attachments;
     for (const config::Device& device : config.devices) {
         try {
-            attachments.push_back(device.on_switch() ? to_switch(device, attachments.size(), fabric)
+            attachments.push_back(device.on_switch()
+                                      ? to_switch(device, attachments.size(), fabric.attach(rate))
                                   : device.port.empty() ? to_interface(device, pool, workers)
                                                         : to_ethdev(device, pool, workers));
         } catch (const Error& error) {

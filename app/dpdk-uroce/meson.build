@@ -1,5 +1,5 @@
 daemon = executable('dpdk-uroce', 'attachments.cpp', 'main.cpp', 'options.cpp', 'telemetry.cpp',
-    dependencies: [control, net, cli11],
+    dependencies: [control, fabric, net, cli11],
     install: true,
     install_dir: 'bin',
 )

@@ -51,7 +51,7 @@ public:
             ++qp->polled.sends;
             return qp->sends.free_before(index + 1);
         }
-        if (entry.flags & abi::kCqeCarriesPayload) host.scatter(entry);
+        if (entry.flags & abi::kCqeInlineScatter) host.scatter(entry);
         visit(entry, entry.wr_id);
         release();
         if (!qp) return;

@@ -84,7 +84,7 @@ public:
         for (const Buffer& buffer : buffers)
             to = std::copy_n(reinterpret_cast<const uint8_t*>(buffer.addr), buffer.length, to);
         request.length = length;
-        request.flags |= abi::kSendCarriesPayload;
+        request.flags |= abi::kSendInline;
         return 0;
     }
 
@@ -191,7 +191,7 @@ private:
         if (!gathers(request)) expect_daemon_to_fill(sges);
         if (!gathers(request) || (request.flags & abi::kSendFence)) barrier_ = posted_;
         const bool held_back = barrier_ - freed_.load(std::memory_order_acquire) < ring_.capacity();
-        if (held_back || !running || (request.flags & abi::kSendCarriesPayload) ||
+        if (held_back || !running || (request.flags & abi::kSendInline) ||
             sizeof request + sges.size_bytes() + request.length > ring_.stride())
             return;
 
@@ -200,7 +200,7 @@ private:
             if (!host_->gather(sge, to)) return;
             to += sge.length;
         }
-        request.flags |= abi::kSendCarriesPayload;
+        request.flags |= abi::kSendInline;
     }
 
     Host* host_ = nullptr;

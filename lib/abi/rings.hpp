@@ -130,7 +130,7 @@ enum SendFlag : uint8_t {
     kSendSolicited = IBV_SEND_SOLICITED,
     // The slot holds the payload. With no SGEs this is IBV_SEND_INLINE. With SGEs it is a copy
     // that spares the worker a system call, and their keys are still checked.
-    kSendCarriesPayload = IBV_SEND_INLINE,
+    kSendInline = IBV_SEND_INLINE,
 };
 
 // A send queue slot: this, then `sge_count` ibv_sge, then the payload if it is carried.
@@ -178,7 +178,7 @@ struct ReceiveWqe {
 enum CqeFlag : uint8_t {
     kCqeSend = 1 << 0,
     // The poller copies `byte_len` bytes from `payload` to `target`.
-    kCqeCarriesPayload = 1 << 1,
+    kCqeInlineScatter = 1 << 1,
 };
 
 // Packed, so that a completion without a payload fills one cache line.

@@ -3,7 +3,7 @@
 namespace uroce::control {
 
 ClientProcess::ClientProcess(Services& services, abi::Token id, Account& account,
-                             memory::Userfaults events)
+                             dma::Userfaults events)
     : id(id),
       pins(std::move(events)),
       services_(services),
@@ -22,7 +22,7 @@ ClientMemory::ClientMemory(Services& services, Account& account, const ucred& pe
         descriptors.resize(3);
         process = std::make_shared<ClientProcess>(
             services, id, account,
-            memory::Userfaults(std::move(descriptors[1]), std::move(descriptors[2])));
+            dma::Userfaults(std::move(descriptors[1]), std::move(descriptors[2])));
         services.processes[id] = process;
     }
     space.pins = &pins();

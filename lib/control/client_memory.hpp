@@ -8,20 +8,20 @@
 #include "base/mapping.hpp"
 #include "control/account.hpp"
 #include "control/services.hpp"
-#include "memory/pin_table.hpp"
-#include "memory/process_memory.hpp"
+#include "dma/pin_table.hpp"
+#include "dma/process_memory.hpp"
 
 namespace uroce::control {
 
 // What a process's contexts have in common, since a mapping takes only one userfaultfd.
 class ClientProcess {
 public:
-    ClientProcess(Services& services, abi::Token id, Account& account, memory::Userfaults events);
+    ClientProcess(Services& services, abi::Token id, Account& account, dma::Userfaults events);
     ClientProcess(const ClientProcess&) = delete;
     ~ClientProcess() { services_.processes.erase(id); }
 
     const abi::Token id;
-    memory::PinTable pins;
+    dma::PinTable pins;
 
 private:
     Services& services_;
@@ -37,10 +37,10 @@ public:
     ClientMemory(const ClientMemory&) = delete;
     ~ClientMemory() { pins().detach(status()); }
 
-    memory::PinTable& pins() const { return process->pins; }
+    dma::PinTable& pins() const { return process->pins; }
     abi::MemoryStatus& status() const { return status_.as<abi::MemoryStatus>(); }
 
-    memory::ProcessMemory space;
+    dma::ProcessMemory space;
     std::shared_ptr<ClientProcess> process;
     const Fd status_file = make_shared_memory("uroce-memory", sizeof(abi::MemoryStatus));
 

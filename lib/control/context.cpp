@@ -38,7 +38,8 @@ Context::Context(Device& device, const Owner& owner, std::shared_ptr<Account> ac
                 check(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd"));
             check(::fcntl(event.get(), F_SETSIG, 1 + marks++ % 64), "mark an eventfd");
             worker.call([&] {
-                worker.add_doorbell(doorbell(worker.index), device.lane(worker.index), event.get());
+                worker.add_doorbell(doorbell(worker.index), device.queue(worker.index),
+                                    event.get());
             });
         }
     } catch (...) {

@@ -25,7 +25,7 @@ std::pair<wire::Gid, wire::VlanId> identity(const Address& address) {
 }  // namespace
 
 Device::Device(Services& services, unsigned index, const config::Device& config,
-               const config::Switch& fabric, Attachment attachment)
+               Attachment attachment)
     : services(services),
       index(index),
       config(config),
@@ -50,13 +50,10 @@ Device::Device(Services& services, unsigned index, const config::Device& config,
         this->services.loop.post([this, hit] { apply(hit); });
     };
     nic_.tables.congestion_control = config.congestion_control;
-    if (config.on_switch() && fabric.bits_per_second)
-        nic_.bottleneck.emplace(
-            wire::Bottleneck::Settings{fabric.bits_per_second, fabric.queue_bytes});
 
     for (worker::Worker& worker : services.workers) {
-        nic_.lanes.push_back(&lanes_.emplace_back(nic_, worker));
-        worker.add_lane(lanes_.back());
+        nic_.queues.push_back(&queues_.emplace_back(nic_, worker));
+        worker.add_queue(queues_.back());
     }
     publish_addresses();
     if (attachment_.changes >= 0)
@@ -70,7 +67,7 @@ Device::Device(Services& services, unsigned index, const config::Device& config,
 
 void Device::on_worker(unsigned worker, const std::function<void(transport::Engine&)>& function) {
     services.workers[worker].call([&] {
-        transport::Engine& engine = lanes_[worker].engine();
+        transport::Engine& engine = queues_[worker].engine();
         engine.set_time(Clock::now());
         function(engine);
     });
@@ -81,8 +78,8 @@ std::vector<std::pair<std::string_view, uint64_t>> Device::counters() {
     Duration busy{};
     for (worker::Worker& worker : services.workers)
         worker.call([&] {
-            sum += lanes_[worker.index].counters();
-            busy += lanes_[worker.index].busy_time();
+            sum += queues_[worker.index].counters();
+            busy += queues_[worker.index].busy_time();
         });
     sum[transport::Counter::rx_drop_other_protocol] += other_frames_dropped_;
 
@@ -120,15 +117,15 @@ void Device::send_datagram(const addressing::Path& path, const wire::Headers& he
                            wire::Bytes payload) {
     std::array<uint8_t, wire::kMaxFrameSize> buffer;
     const uint64_t target = path.next_hop->target;
-    const wire::Draft draft = path.header.build(buffer, headers, payload.size());
+    const wire::OutgoingFrame outgoing = path.header.build(buffer, headers, payload.size());
     wire::store_raw(buffer.data(), wire::Mac::from_integer(target));
-    std::ranges::copy(payload, draft.payload.begin());
-    draft.seal();
-    send(draft.frame, target);
+    std::ranges::copy(payload, outgoing.payload.begin());
+    outgoing.append_icrc();
+    send(outgoing.frame, target);
 }
 
 void Device::send(wire::Bytes frame, uint64_t target) {
-    services.workers[0].call([&] { lanes_[0].send(frame, target); });
+    services.workers[0].call([&] { queues_[0].send(frame, target); });
 }
 
 void Device::attach(const wire::Gid& group, transport::Qp& qp) {
@@ -156,7 +153,7 @@ void Device::publish_members(const wire::Gid& group) {
         members = std::make_shared<std::vector<transport::Qp*>>(groups_[group]);
     }
     for (worker::Worker& worker : services.workers)
-        worker.call([&] { lanes_[worker.index].set_members(group, members); });
+        worker.call([&] { queues_[worker.index].set_members(group, members); });
     if (!members || members->size() == 1) nic_.port.accept(stack_.macs());
 }
 
@@ -212,7 +209,7 @@ void Device::reconfigure(const Edits& edits) {
 void Device::publish_addresses() {
     nic_.tables.active_mtu = wire::Mtu::for_ethernet(stack_.settings().mtu);
     for (worker::Worker& worker : services.workers)
-        worker.call([&] { lanes_[worker.index].set_filter(stack_.filter()); });
+        worker.call([&] { queues_[worker.index].set_filter(stack_.filter()); });
     nic_.port.accept(stack_.macs());
 }
 

@@ -8,7 +8,7 @@
 #include "addressing/stack.hpp"
 #include "config/config.hpp"
 #include "control/services.hpp"
-#include "worker/lane.hpp"
+#include "worker/device_queue.hpp"
 
 namespace uroce::control {
 
@@ -27,8 +27,7 @@ struct Attachment {
 
 class Device {
 public:
-    Device(Services& services, unsigned index, const config::Device& config,
-           const config::Switch& fabric, Attachment attachment);
+    Device(Services& services, unsigned index, const config::Device& config, Attachment attachment);
     Device(const Device&) = delete;
 
     const std::string& name() const { return config.name; }
@@ -38,7 +37,7 @@ public:
     transport::DeviceTables& tables() { return nic_.tables; }
     wire::Mtu active_mtu() const { return nic_.tables.active_mtu; }
     worker::Port::Link link() const { return {link_.up && nic_.plugged_in, link_.megabits}; }
-    worker::Lane& lane(unsigned worker) { return lanes_[worker]; }
+    worker::DeviceQueue& queue(unsigned worker) { return queues_[worker]; }
     fault::Limits limits() const { return services.faults.limits(name()); }
 
     // Runs `function` on that worker, between turns.
@@ -94,7 +93,7 @@ private:
     addressing::Settings underlying_;
     Edits edits_;
     worker::Nic nic_;
-    std::deque<worker::Lane> lanes_;
+    std::deque<worker::DeviceQueue> queues_;
     addressing::Stack stack_;
     std::map<wire::Gid, std::vector<transport::Qp*>> groups_;
     std::optional<EventLoop::Watch> changes_;

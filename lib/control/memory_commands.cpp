@@ -2,7 +2,7 @@
 #include "base/pages.hpp"
 #include "control/objects.hpp"
 #include "control/session.hpp"
-#include "memory/mapped_file.hpp"
+#include "dma/mapped_file.hpp"
 
 namespace uroce::control {
 namespace {
@@ -37,7 +37,7 @@ struct KeyOwner : Object {
 
     Device& device;
     std::shared_ptr<Pd> pd;
-    std::unique_ptr<memory::Key> key;
+    std::unique_ptr<transport::Key> key;
 };
 
 struct Window : KeyOwner {
@@ -49,9 +49,9 @@ struct Window : KeyOwner {
 struct Backing {
     std::shared_ptr<DeviceMemory> device_memory;
     std::shared_ptr<ClientMemory> process;
-    std::optional<memory::MappedFile> file;
-    std::optional<memory::Pin> pin;
-    memory::Place start;
+    std::optional<dma::MappedFile> file;
+    std::optional<dma::Pin> pin;
+    dma::Address start;
     bool is_anonymous = false;
     // What it was made for.
     uint64_t length = 0;
@@ -107,8 +107,8 @@ void back_by_device_memory(Backing& backing, const Context& context,
 void try_to_map(Backing& backing, const Fd& file, const abi::RegisterRegion& request) try {
     if (!file || !backing.process->space.is_trusted()) return;
     backing.file.emplace(
-        file, memory::MappedFile::Range{backing.start.address, request.length, request.file_offset,
-                                        (request.access & IBV_ACCESS_LOCAL_WRITE) != 0});
+        file, dma::MappedFile::Range{backing.start.address, request.length, request.file_offset,
+                                     (request.access & IBV_ACCESS_LOCAL_WRITE) != 0});
     backing.start.space = &*backing.file;
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
 }
@@ -135,10 +135,10 @@ void back_by_process(Backing& backing, Call& call, const abi::RegisterRegion& re
     const bool is_out_of_reach = backing.file || request.alias;
     backing.is_anonymous = !is_out_of_reach && request.is_anonymous;
     backing.start.pin = &backing.pin.emplace(
-        process.pins(), memory::Pin::Setup{*backing.start.space, pages,
-                                           is_out_of_reach ? Interval() : request.mappings,
-                                           is_out_of_reach, process.status(), key >> 8, explain,
-                                           request.mappings.empty() || request.is_read_only_file});
+        process.pins(), dma::Pin::Setup{*backing.start.space, pages,
+                                        is_out_of_reach ? Interval() : request.mappings,
+                                        is_out_of_reach, process.status(), key >> 8, explain,
+                                        request.mappings.empty() || request.is_read_only_file});
 }
 
 // Gives the region a new key object and, unless it keeps its pages, a new backing.
@@ -160,15 +160,15 @@ void define(Call& call, Region& region, const abi::RegisterRegion& request, bool
                               : back_by_process(*backing, call, request, region.value);
     }
     const uint64_t end = backing->start.address + request.length;
-    auto key = std::make_unique<memory::Key>(
-        memory::KeyKind::region, pd->id,
-        memory::Grant{.start = backing->start,
-                      .iova = access & IBV_ACCESS_ZERO_BASED ? 0 : request.iova,
-                      .length = request.length,
-                      .access = access,
-                      .key = region.value,
-                      .scatters_at_poll =
-                          backing->is_anonymous && end >> abi::ScatterTarget::kAddressBits == 0});
+    auto key = std::make_unique<transport::Key>(
+        transport::KeyKind::region, pd->id,
+        transport::Grant{.start = backing->start,
+                         .iova = access & IBV_ACCESS_ZERO_BASED ? 0 : request.iova,
+                         .length = request.length,
+                         .access = access,
+                         .key = region.value,
+                         .scatters_to_cqe = backing->is_anonymous &&
+                                            end >> abi::ScatterTarget::kAddressBits == 0});
     if (region.key) region.check_idle();
     context.device.tables().keys.insert(*key);
     if (region.key) context.device.services.await_workers();
@@ -183,7 +183,7 @@ void define(Call& call, Region& region, const abi::RegisterRegion& request, bool
 abi::Created handle(Call& call, const abi::AllocPd& /*request*/) {
     static uint64_t last_id = 0;
     call.context().check_room(Kind::pd);
-    return {call.context().add(std::make_shared<Pd>(memory::PdId{++last_id}))};
+    return {call.context().add(std::make_shared<Pd>(transport::PdId{++last_id}))};
 }
 
 abi::Keyed handle(Call& call, const abi::RegisterRegion& request) {
@@ -202,7 +202,7 @@ abi::ReregisterRegion::Reply handle(Call& call, const abi::ReregisterRegion& req
 }
 
 abi::Empty handle(Call& call, const abi::AliasRegion& request) {
-    std::optional<memory::Pin>& pin = call.context().get<Region>(request.region)->backing->pin;
+    std::optional<dma::Pin>& pin = call.context().get<Region>(request.region)->backing->pin;
     if (!pin || request.pages.size() > ~request.alias || !pin->move(request.pages, request.alias))
         fail(EINVAL, "those pages of the region can have no alias");
     return {};
@@ -221,14 +221,14 @@ abi::Empty handle(Call& call, const abi::YieldUserfaults& request) {
 }
 
 abi::Empty handle(Call& call, const abi::Scatter& request) {
-    const memory::Key* key = call.context().device.tables().keys.find(request.target.region);
-    if (!key || key->is_window() || !key->scatters_at_poll()) return {};
-    const memory::Grant& grant = key->grant();
+    const transport::Key* key = call.context().device.tables().keys.find(request.target.region);
+    if (!key || key->is_window() || !key->scatters_to_cqe()) return {};
+    const transport::Grant& grant = key->grant();
     const uint64_t offset = request.target.address - grant.start.address;
     std::array payload = std::to_array(request.payload);
     if (grant.start.pin->belongs_to(call.memory().status()) && request.length <= payload.size() &&
         offset <= grant.length && request.length <= grant.length - offset)
-        grant.start.pin->transfer(memory::Direction::write, request.target.address,
+        grant.start.pin->transfer(dma::Direction::write, request.target.address,
                                   std::span(payload).first(request.length));
     return {};
 }
@@ -236,7 +236,7 @@ abi::Empty handle(Call& call, const abi::Scatter& request) {
 abi::Locate::Reply handle(Call& call, const abi::Locate& request) {
     const Context& context = call.context();
     const ibv_sge& range = request.range;
-    const memory::Translation found = context.device.tables().keys.translate(
+    const transport::Translation found = context.device.tables().keys.translate(
         {context.get<Pd>(request.pd)->id}, range.lkey, range.addr, range.length,
         request.for_writing ? IBV_ACCESS_LOCAL_WRITE : 0);
     if (!found)
@@ -254,8 +254,8 @@ abi::Keyed handle(Call& call, const abi::AllocWindow& request) {
     const auto window = std::make_shared<Window>(context.device);
     const uint32_t key = new_key(context.device);
     window->pd = context.get<Pd>(request.pd);
-    window->key = std::make_unique<memory::Key>(memory::KeyKind(request.type), window->pd->id,
-                                                memory::Grant{.key = key});
+    window->key = std::make_unique<transport::Key>(transport::KeyKind(request.type), window->pd->id,
+                                                   transport::Grant{.key = key});
     const abi::Handle handle = context.add(window);
     context.device.tables().keys.insert(*window->key);
     return {handle, key};

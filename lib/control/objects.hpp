@@ -9,9 +9,9 @@ namespace uroce::control {
 
 struct Pd : Object {
     static constexpr Kind kKind = Kind::pd;
-    explicit Pd(memory::PdId id) : Object(kKind), id(id) {}
+    explicit Pd(transport::PdId id) : Object(kKind), id(id) {}
 
-    const memory::PdId id;
+    const transport::PdId id;
 };
 
 // Shared by every context that opens the same file. All that it holds is on one worker.

@@ -133,7 +133,7 @@ abi::CreateQp::Reply handle(Call& call, const abi::CreateQp& request) {
                                       : context.next_worker();
     const transport::QpSetup setup{
         .type = static_cast<ibv_qp_type>(request.type),
-        .pd = qp->pd ? qp->pd->id : memory::PdId{},
+        .pd = qp->pd ? qp->pd->id : transport::PdId{},
         .signal_all = request.signal_all != 0,
         .cookie = request.cookie,
         .send_ring = qp->send_queue.view(),

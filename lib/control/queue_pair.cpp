@@ -22,7 +22,7 @@ QueuePair::QueuePair(Device& device, unsigned worker, transport::QpSetup setup,
                      const Listener& first)
     : device(device),
       listeners_{first},
-      qp(device.lane(worker).engine().environment(), worker, completed(std::move(setup))) {
+      qp(device.queue(worker).engine().environment(), worker, completed(std::move(setup))) {
     device.qps[qp.number] = this;
     ++device.qps_on_worker[worker];
     device.tables().qps.insert(qp);

@@ -30,9 +30,7 @@ Server::Server(Services& services, const config::Config& config,
                std::vector<Attachment> attachments, Options options)
     : services(services), options_(std::move(options)), mark_(mark_of(options_.listener)) {
     for (unsigned index = 0; index < attachments.size(); ++index)
-        devices
-            .emplace_back(services, index, config.devices[index], config.fabric,
-                          std::move(attachments[index]))
+        devices.emplace_back(services, index, config.devices[index], std::move(attachments[index]))
             .on_change = [this] { update_sysfs(); };
     cm.emplace(*this);
     update_sysfs();

@@ -23,12 +23,12 @@ CompletionQueue::CompletionQueue(abi::CqHeader& header,
 }
 
 uint32_t CompletionQueue::unpolled(unsigned worker) const {
-    const Feed& feed = feeds_[worker];
+    const WorkerRing& feed = feeds_[worker];
     return std::min(feed.produced - feed.ring.header().consumed, feed.depth.granted);
 }
 
 void CompletionQueue::move_to(unsigned worker, abi::Ring ring, Depth depth) {
-    Feed& feed = feeds_[worker];
+    WorkerRing& feed = feeds_[worker];
     feed.consumed = feed.produced - unpolled(worker);
     for (uint32_t index = feed.consumed; index != feed.produced; ++index)
         std::memcpy(ring.slot(index), feed.ring.slot(index), sizeof(abi::Cqe));
@@ -41,14 +41,14 @@ void CompletionQueue::move_to(unsigned worker, abi::Ring ring, Depth depth) {
 
 void CompletionQueue::notify_of_unpolled(unsigned worker) {
     if (!notify_ || header_.armed.load() == abi::Armed::no) return;
-    const Feed& feed = feeds_[worker];
+    const WorkerRing& feed = feeds_[worker];
     const uint32_t waiting =
         std::min(unpolled(worker), feed.produced - feed.ring.header().notified);
     if (waiting > 0)
         notify_if_armed(feed, feed.produced - feed.solicited_end < waiting, feed.produced);
 }
 
-abi::Cqe* CompletionQueue::claim(Feed& feed) {
+abi::Cqe* CompletionQueue::claim(WorkerRing& feed) {
     if (overrun_.load(std::memory_order_relaxed)) return nullptr;
     const auto full = [&] { return feed.produced - feed.consumed >= feed.depth.asked; };
     if (full()) feed.consumed = feed.ring.header().consumed.load(std::memory_order_acquire);
@@ -57,7 +57,7 @@ abi::Cqe* CompletionQueue::claim(Feed& feed) {
     return reinterpret_cast<abi::Cqe*>(feed.ring.slot(feed.produced++));
 }
 
-bool CompletionQueue::take_spare_entry(Feed& feed) {
+bool CompletionQueue::take_spare_entry(WorkerRing& feed) {
     const auto tell = [&](fmt::format_string<uint32_t&> text, uint32_t entries) {
         best_effort([&] { explain_(abi::Blame::program, fmt::format(text, entries)); });
     };
@@ -74,7 +74,7 @@ bool CompletionQueue::take_spare_entry(Feed& feed) {
     return false;
 }
 
-void CompletionQueue::publish(Feed& feed) {
+void CompletionQueue::publish(WorkerRing& feed) {
     feed.unpublished = false;
     const bool solicited = std::exchange(feed.solicited, false);
     if (!notify_)
@@ -85,7 +85,7 @@ void CompletionQueue::publish(Feed& feed) {
     notify_if_armed(feed, solicited, feed.ring.header().produced.exchange(feed.produced) + 1);
 }
 
-void CompletionQueue::notify_if_armed(const Feed& feed, bool solicited, uint32_t covered) {
+void CompletionQueue::notify_if_armed(const WorkerRing& feed, bool solicited, uint32_t covered) {
     const abi::Armed armed = header_.armed.load();
     const bool wanted = armed == abi::Armed::any || (armed == abi::Armed::solicited && solicited);
     if (!wanted || header_.armed.exchange(abi::Armed::no) == abi::Armed::no) return;
@@ -94,11 +94,11 @@ void CompletionQueue::notify_if_armed(const Feed& feed, bool solicited, uint32_t
 }
 
 abi::Cqe* CompletionBatch::add(CompletionQueue& queue, const abi::Cqe& completion, bool solicited) {
-    CompletionQueue::Feed& feed = queue.feeds_[worker_];
+    CompletionQueue::WorkerRing& feed = queue.feeds_[worker_];
     abi::Cqe* entry = queue.claim(feed);
     if (!entry) return nullptr;
     std::memcpy(entry, &completion, offsetof(abi::Cqe, payload));
-    if (completion.flags & abi::kCqeCarriesPayload)
+    if (completion.flags & abi::kCqeInlineScatter)
         std::memcpy(entry->payload, completion.payload, sizeof entry->payload);
 
     if (solicited || completion.status != IBV_WC_SUCCESS) feed.solicit();

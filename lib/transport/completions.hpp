@@ -38,7 +38,7 @@ public:
 private:
     friend class CompletionBatch;
 
-    struct alignas(abi::kCacheLine) Feed {
+    struct alignas(abi::kCacheLine) WorkerRing {
         CompletionQueue* queue = nullptr;
         abi::Ring ring;
         uint32_t produced = 0;
@@ -47,7 +47,7 @@ private:
         uint32_t solicited_end = 0;  // just past the newest solicited entry
         bool unpublished = false;
         bool solicited = false;
-        Feed* next_unpublished = nullptr;
+        WorkerRing* next_unpublished = nullptr;
 
         void solicit() {
             solicited = true;
@@ -55,13 +55,13 @@ private:
         }
     };
 
-    abi::Cqe* claim(Feed& feed);
-    [[gnu::cold]] bool take_spare_entry(Feed& feed);
-    void publish(Feed& feed);
-    void notify_if_armed(const Feed& feed, bool solicited, uint32_t covered);
+    abi::Cqe* claim(WorkerRing& feed);
+    [[gnu::cold]] bool take_spare_entry(WorkerRing& feed);
+    void publish(WorkerRing& feed);
+    void notify_if_armed(const WorkerRing& feed, bool solicited, uint32_t covered);
 
     abi::CqHeader& header_;
-    std::vector<Feed> feeds_;
+    std::vector<WorkerRing> feeds_;
     std::function<void()> notify_;
     RaiseEvent raise_;
     Explain explain_;
@@ -82,7 +82,7 @@ public:
 
 private:
     unsigned worker_;
-    CompletionQueue::Feed* unpublished_ = nullptr;
+    CompletionQueue::WorkerRing* unpublished_ = nullptr;
 };
 
 }  // namespace uroce::transport

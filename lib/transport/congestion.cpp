@@ -41,9 +41,9 @@ void notify_of_congestion(QpContext& qp, const wire::Packet& packet) {
     const wire::Headers headers{.opcode = wire::Opcode::cnp,
                                 .congestion = kBecn,
                                 .destination_qp = wire::Qpn{qp.attributes.dest_qp_num}};
-    const wire::Draft& draft = env.frames.add(wire::HeaderTemplate(envelope), *qp.path.next_hop,
-                                              headers, kCnpPayloadSize, &qp);
-    std::ranges::fill(draft.payload, 0);
+    const wire::OutgoingFrame& outgoing = env.frames.add(
+        wire::HeaderTemplate(envelope), *qp.path.next_hop, headers, kCnpPayloadSize, &qp);
+    std::ranges::fill(outgoing.payload, 0);
     qp.next_cnp = env.now + kCnpInterval;
     ++env.counters[Counter::np_cnp_sent];
 }

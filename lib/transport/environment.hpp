@@ -8,11 +8,11 @@
 #include "base/rate_limit.hpp"
 #include "base/slot_table.hpp"
 #include "base/time.hpp"
-#include "memory/dma.hpp"
-#include "memory/keys.hpp"
+#include "dma/queue.hpp"
 #include "transport/completions.hpp"
 #include "transport/counters.hpp"
 #include "transport/frame_batch.hpp"
+#include "transport/keys.hpp"
 #include "transport/receive_queue.hpp"
 
 namespace uroce::transport {
@@ -21,7 +21,7 @@ class Qp;
 
 struct AddressHandle {
     uint32_t number = 0;
-    memory::PdId pd{};
+    PdId pd{};
     addressing::Path path;
     // A ConnectX never looks at the PD, so any QP of the handle's process may use it.
     const void* process = nullptr;
@@ -32,7 +32,7 @@ struct DeviceTables {
     SlotTable<Qp> qps{abi::kMaxQps, "QPs"};
     SlotTable<ReceiveQueue> srqs{abi::kMaxSrqs, "SRQs"};
     SlotTable<AddressHandle> address_handles{abi::kMaxAhs, "address handles"};
-    memory::KeyTable keys;
+    KeyTable keys;
     std::atomic<wire::Mtu> active_mtu{wire::Mtu(IBV_MTU_4096)};
     // ECN, CNPs and DCQCN. Set it before the first QP exists.
     bool congestion_control = true;
@@ -58,7 +58,7 @@ struct Environment {
 
     const DeviceTables& tables;
     Time now;
-    memory::Dma dma;
+    dma::Queue dma;
     FrameBatch frames;
     FrameBatch* gathering = &frames;  // where the reads that are being flushed belong
     // Something may complete that vouches for a queued read, so the frames cannot be shipped.

@@ -107,16 +107,15 @@ string describe(const Request& request) {
                        wqe.rdma.rkey);
 }
 
-string denial(const QpContext& qp, const memory::Accessor& who, const RemoteAccess& access) {
+string denial(const QpContext& qp, const Accessor& who, const RemoteAccess& access) {
     return fmt::format("{} {}", describe(access),
                        qp.env.tables.keys.why_denied(who, access.rkey, access.address,
                                                      access.length, right_for(access.kind).bit));
 }
 
 // The first SGE that is at fault, or else how much they all hold.
-string fault_in(const QpContext& qp, const memory::Accessor& who, ScatterList list,
-                uint32_t right) {
-    const memory::KeyTable& keys = qp.env.tables.keys;
+string fault_in(const QpContext& qp, const Accessor& who, ScatterList list, uint32_t right) {
+    const KeyTable& keys = qp.env.tables.keys;
     for (uint32_t i = 0; i < list.count; ++i) {
         const ibv_sge sge = list[i];
         if (sge.length > 0 && !keys.translate(who, sge.lkey, sge.addr, sge.length, right))
@@ -149,7 +148,7 @@ string why_dropped(const QpContext& qp, Counter reason, const wire::Packet& pack
 }
 
 string why_refused(const QpContext& qp, Verdict verdict, const wire::Packet& packet,
-                   const RemoteAccess& message, const Receiver& receiver) {
+                   const RemoteAccess& message, const ReceiveCursor& receiver) {
     const wire::Headers& headers = packet.headers;
     const wire::OpcodeInfo& info = wire::describe(headers.opcode);
     RemoteAccess access = message;
@@ -260,7 +259,7 @@ void foreign_address_handle(QpContext& qp, const Request& request) {
 
 void bad_local_operation(QpContext& qp, const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
-    const memory::KeyTable& keys = qp.env.tables.keys;
+    const KeyTable& keys = qp.env.tables.keys;
     if (wqe.opcode != IBV_WR_BIND_MW)
         return TELL(qp, Blame::program, "local invalidate {}",
                     keys.why_not_invalidated(qp.accessor(), wqe.immediate));
@@ -334,7 +333,7 @@ void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expect
 }
 
 void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
-             const RemoteAccess& message, const Receiver& receiver) {
+             const RemoteAccess& message, const ReceiveCursor& receiver) {
     const bool own_fault =
         verdict == Verdict::receive_unreachable ||
         (verdict == Verdict::receive_too_short && qp.service != wire::Service::ud);
@@ -346,7 +345,7 @@ void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
          why_refused(qp, verdict, packet, message, receiver));
 }
 
-void revoked_read(QpContext& qp, const RemoteAccess& read, memory::PdId pd) {
+void revoked_read(QpContext& qp, const RemoteAccess& read, PdId pd) {
     TELL(qp, Blame::elsewhere, "stopped answering {}: {}", peer(qp),
          denial(qp, {pd, qp.setup.number}, read));
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "transport/qp_context.hpp"
-#include "transport/receiver.hpp"
+#include "transport/receive_cursor.hpp"
 #include "transport/send_queue.hpp"
 
 namespace uroce::transport {
@@ -63,8 +63,8 @@ UROCE_COLD void rnr_retries_exceeded(QpContext& qp, const Request& request);
 // The responder.
 UROCE_COLD void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expected);
 UROCE_COLD void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
-                        const RemoteAccess& message, const Receiver& receiver);
-UROCE_COLD void revoked_read(QpContext& qp, const RemoteAccess& read, memory::PdId pd);
+                        const RemoteAccess& message, const ReceiveCursor& receiver);
+UROCE_COLD void revoked_read(QpContext& qp, const RemoteAccess& read, PdId pd);
 UROCE_COLD void unmapped_target(QpContext& qp, wire::Psn psn, bool in_receive);
 
 #undef UROCE_COLD

@@ -19,7 +19,7 @@ public:
     static constexpr size_t kCapacity = 256;
 
     struct Frame {
-        wire::Draft draft;
+        wire::OutgoingFrame outgoing;
         uint64_t target = 0;  // as addressing::NextHop has it
         const void* sender = nullptr;
         bool withdrawn = false;
@@ -41,17 +41,19 @@ public:
                            size_t payload_size, const void* sender) {
         return add(path.header, *path.next_hop, headers, payload_size, sender).payload;
     }
-    const wire::Draft& add(const wire::HeaderTemplate& header, const addressing::NextHop& next_hop,
-                           const wire::Headers& headers, size_t payload_size, const void* sender) {
+    const wire::OutgoingFrame& add(const wire::HeaderTemplate& header,
+                                   const addressing::NextHop& next_hop,
+                                   const wire::Headers& headers, size_t payload_size,
+                                   const void* sender) {
         Frame& frame = frames_[size_];
-        header.build(frame.draft, {buffers_[size_], wire::kMaxFrameSize}, headers, payload_size);
+        header.build(frame.outgoing, {buffers_[size_], wire::kMaxFrameSize}, headers, payload_size);
         frame.target = next_hop.target.load(std::memory_order_relaxed);
         frame.sender = sender;
         frame.withdrawn = false;
         wire::store_raw(buffers_[size_], wire::Mac::from_integer(frame.target));
         bytes_ += payload_size;
         ++size_;
-        return frame.draft;
+        return frame.outgoing;
     }
 
     // Takes back a frame whose payload could not be read, and its sender's later ones.
@@ -61,7 +63,7 @@ public:
     }
 
     void seal() const {
-        for (const Frame& frame : frames()) frame.draft.seal();
+        for (const Frame& frame : frames()) frame.outgoing.append_icrc();
     }
     std::span<const Frame> frames() const { return {frames_.data(), size_}; }
     size_t payload_bytes() const { return bytes_; }

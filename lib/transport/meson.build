@@ -1,16 +1,18 @@
-transport_needs = [wire, memory]
+transport_needs = [wire, dma]
 transport = declare_dependency(
     link_with: static_library('transport',
         'completions.cpp',
         'congestion.cpp',
+        'denials.cpp',
         'engine.cpp',
         'explain.cpp',
+        'keys.cpp',
         'pacer.cpp',
         'qp.cpp',
         'qp_transitions.cpp',
         'receive_queue.cpp',
-        'receiver.cpp',
-        'replies.cpp',
+        'receive_cursor.cpp',
+        'response_queue.cpp',
         'requester.cpp',
         'requester_responses.cpp',
         'responder.cpp',

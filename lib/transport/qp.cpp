@@ -123,12 +123,12 @@ ibv_qp_attr Qp::query() {
 }
 
 abi::ModifyQp::Reply Qp::progress() {
-    return {requester_.queue().retired(), responder_.receiver().own_queue().taken(),
+    return {requester_.queue().retired(), responder_.receives().own_queue().taken(),
             context_.completions};
 }
 
 void Qp::notify_of_unpolled() {
-    for (CompletionQueue* queue : {context_.setup.send_cq, responder_.receiver().cq()})
+    for (CompletionQueue* queue : {context_.setup.send_cq, responder_.receives().cq()})
         if (queue) queue->notify_of_unpolled(worker);
 }
 
@@ -209,7 +209,7 @@ bool Qp::transmit_paced(unsigned quantum) {
 
 void Qp::settle() {
     requester_.settle();
-    if (state() == IBV_QPS_ERR) responder_.receiver().flush();
+    if (state() == IBV_QPS_ERR) responder_.receives().flush();
     if (reports_drain_ && state() == IBV_QPS_SQD && requester_.is_drained()) {
         reports_drain_ = false;
         context_.env.completions.publish();
@@ -224,7 +224,7 @@ bool Qp::request_doorbell() {
     if (state() != IBV_QPS_ERR) return !has_work();
 
     // Now receives need us too, to flush them.
-    ReceiveQueue& receives = responder_.receiver().own_queue();
+    ReceiveQueue& receives = responder_.receives().own_queue();
     if (receives.ring()) receives.ring().header().doorbell_wanted = 1;
     return !sends.has_new() && receives.waiting() == 0;
 }

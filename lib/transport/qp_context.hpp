@@ -15,7 +15,7 @@ namespace uroce::transport {
 struct QpSetup {
     uint32_t number = 0;
     ibv_qp_type type = IBV_QPT_RC;
-    memory::PdId pd{};
+    PdId pd{};
     bool signal_all = false;
     uint64_t cookie = 0;
     abi::Ring send_ring;
@@ -39,7 +39,7 @@ public:
     bool is_reliable() const {
         return service == wire::Service::rc || service == wire::Service::xrc;
     }
-    memory::Accessor accessor() const { return {setup.pd, setup.number}; }
+    Accessor accessor() const { return {setup.pd, setup.number}; }
     wire::Mtu mtu() const { return wire::Mtu(attributes.path_mtu); }
 
     // The BTH fields that every packet to the peer has.
@@ -53,11 +53,11 @@ public:
     // Adds a frame to the batch, and returns where its payload goes.
     wire::MutableBytes send(const addressing::Path& along, const wire::Headers& headers,
                             size_t payload_size, const void* sender) {
-        const wire::Draft& draft =
+        const wire::OutgoingFrame& outgoing =
             env.frames.add(along.header, *along.next_hop, headers, payload_size, sender);
         ++counters.sent_pkts;
-        counters.sent_bytes += draft.frame.size();
-        return draft.payload;
+        counters.sent_bytes += outgoing.frame.size();
+        return outgoing.payload;
     }
     // Counts and explains a packet that has no effect.
     [[gnu::cold]] void drop(Counter reason, const wire::Packet& packet);

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "abi/rings.hpp"
-#include "memory/keys.hpp"
 #include "transport/completions.hpp"
+#include "transport/keys.hpp"
 #include "transport/scatter_list.hpp"
 
 namespace uroce::transport {
@@ -24,7 +24,7 @@ struct ReceiveRequest {
 class ReceiveQueue {
 public:
     ReceiveQueue() = default;
-    ReceiveQueue(abi::Ring ring, memory::PdId pd) : pd(pd), ring_(ring) {}
+    ReceiveQueue(abi::Ring ring, PdId pd) : pd(pd), ring_(ring) {}
 
     bool take(ReceiveRequest& request);
     uint32_t waiting();
@@ -34,7 +34,7 @@ public:
     uint32_t taken() const { return consumed_; }
     const abi::Ring& ring() const { return ring_; }
 
-    memory::PdId pd{};
+    PdId pd{};
 
     // The rest is for SRQs.
     uint32_t number = 0;

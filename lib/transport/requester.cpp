@@ -22,7 +22,7 @@ void Requester::resume() {
     unacked_psn_ = requested_psn_ = cursor_psn_ = unsent_psn_ = unassigned_psn_;
     window_ = kFirstWindow;
     reads_in_flight_ = 0;
-    recovering_ = awaiting_receiver_ = false;
+    recovering_ = rnr_wait_ = false;
     deadline_ = kNever;
     failure_.reset();
 }
@@ -63,7 +63,7 @@ bool Requester::may_send() {
     const ibv_qp_state state = qp_.state();
     if (state != IBV_QPS_RTS && state != IBV_QPS_SQD) return false;
     if (failure_ && static_cast<int32_t>(cursor_ - failure_->index) >= 0) return false;
-    return !awaiting_receiver_ && cursor_psn_.since(unacked_psn_) < window_;
+    return !rnr_wait_ && cursor_psn_.since(unacked_psn_) < window_;
 }
 
 bool Requester::fetch() {
@@ -96,7 +96,7 @@ bool Requester::must_wait(const Request& request) const {
 
 void Requester::run_local(const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
-    const memory::KeyTable& keys = qp_.env.tables.keys;
+    const KeyTable& keys = qp_.env.tables.keys;
     const bool done =
         wqe.opcode == IBV_WR_BIND_MW
             ? !binds_type_2_to_nothing(wqe) && keys.bind(qp_.accessor(), wqe.bind, wqe.immediate)
@@ -173,21 +173,21 @@ void Requester::send_read_or_atomic(const Request& request) {
 void Requester::emit(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
                      uint32_t size) {
     Environment& env = qp_.env;
-    const memory::Ticket ticket{this, cursor_, env.frames.size(), kGather};
+    const dma::Tag tag{this, cursor_, env.frames.size(), kGather};
     const wire::MutableBytes payload = qp_.send(path, headers, size, this);
     const ScatterList list = queue_.list(cursor_);
-    const bool carried = queue_[cursor_].wqe.flags & abi::kSendCarriesPayload;
+    const bool carried = queue_[cursor_].wqe.flags & abi::kSendInline;
     if (carried) {
-        std::memcpy(payload.data(), queue_.carried_payload(cursor_) + offset, size);
+        std::memcpy(payload.data(), queue_.inline_data(cursor_) + offset, size);
         if (list.count == 0) return;
     }
     const ibv_wc_status status =
         list.walk(env.tables.keys, qp_.accessor(), 0, offset, size,
-                  [&](const memory::Translation& from, uint32_t at, uint32_t piece) {
-                      if (!carried) env.dma.read(from.place, payload.subspan(at, piece), ticket);
+                  [&](const Translation& from, uint32_t at, uint32_t piece) {
+                      if (!carried) env.dma.read(from.place, payload.subspan(at, piece), tag);
                   });
     if (status == IBV_WC_SUCCESS) return;
-    env.frames.withdraw_from(ticket.position);
+    env.frames.withdraw_from(tag.position);
     explain::bad_buffer(qp_, queue_[cursor_], list);
     fail(cursor_, status);
 }
@@ -222,12 +222,12 @@ void Requester::reject_datagram(ibv_wc_status status) {
     fail(cursor_, status);
 }
 
-void Requester::copy_failed(const memory::Ticket& ticket) {
-    if (ticket.purpose == kGather) qp_.env.gathering->withdraw_from(ticket.position);
+void Requester::copy_failed(const dma::Tag& tag) {
+    if (tag.purpose == kGather) qp_.env.gathering->withdraw_from(tag.position);
     // While its frames were shipped, the request may have ended.
-    if (ticket.sequence - queue_.retired() >= queue_.fetched() - queue_.retired()) return;
-    explain::unmapped_buffer(qp_, queue_[ticket.sequence]);
-    fail(ticket.sequence, IBV_WC_LOC_PROT_ERR);
+    if (tag.sequence - queue_.retired() >= queue_.fetched() - queue_.retired()) return;
+    explain::unmapped_buffer(qp_, queue_[tag.sequence]);
+    fail(tag.sequence, IBV_WC_LOC_PROT_ERR);
 }
 
 void Requester::settle() {

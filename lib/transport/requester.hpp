@@ -8,7 +8,7 @@
 
 namespace uroce::transport {
 
-class Requester final : memory::DmaClient {
+class Requester final : dma::Client {
 public:
     explicit Requester(QpContext& qp) : qp_(qp), queue_(qp.setup.send_ring) {}
 
@@ -59,7 +59,7 @@ private:
     // Completing, in requester.cpp.
     void fail(uint32_t index, ibv_wc_status status);
     void reject_datagram(ibv_wc_status status);
-    void copy_failed(const memory::Ticket& ticket) override;
+    void copy_failed(const dma::Tag& tag) override;
     void retire(ibv_wc_status status);
     void flush();
 
@@ -98,7 +98,7 @@ private:
     uint8_t retries_left_ = 0;
     uint8_t rnr_retries_left_ = 0;
     bool recovering_ = false;  // has gone back, and seen no progress since
-    bool awaiting_receiver_ = false;
+    bool rnr_wait_ = false;
     Time deadline_ = kNever;
     // Reported when the requests before it have completed.
     std::optional<Failure> failure_;

@@ -65,7 +65,7 @@ void Requester::advance(uint32_t psns) {
     window_ = std::min(window_ + 1, qp_.pacer.is_active()
                                         ? kFirstWindow
                                         : kMostBytesInFlight / std::max(qp_.mtu().bytes(), 1024U));
-    recovering_ = awaiting_receiver_ = false;
+    recovering_ = rnr_wait_ = false;
     refill_retries();
     restart_timer();
 }
@@ -105,11 +105,11 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
         return explain::bad_response(qp_, abort_at(psn, IBV_WC_BAD_RESP_ERR), response);
 
     Environment& env = qp_.env;
-    const memory::Ticket ticket{this, acked_, 0, kScatter};
+    const dma::Tag tag{this, acked_, 0, kScatter};
     const ibv_wc_status status = queue_.list(acked_).walk(
         env.tables.keys, qp_.accessor(), IBV_ACCESS_LOCAL_WRITE, offset, data.size(),
-        [&](const memory::Translation& to, uint32_t at, uint32_t piece) {
-            env.dma.write(to.place, data.subspan(at, piece), ticket);
+        [&](const Translation& to, uint32_t at, uint32_t piece) {
+            env.dma.write(to.place, data.subspan(at, piece), tag);
         });
     if (status != IBV_WC_SUCCESS)
         return explain::bad_buffer(qp_, abort_at(psn, status), queue_.list(acked_));
@@ -117,7 +117,7 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
 }
 
 void Requester::on_receiver_not_ready(Syndrome syndrome) {
-    if (awaiting_receiver_) return;
+    if (rnr_wait_) return;
     ++qp_.env.counters[Counter::rcvd_rnr_err];
     if (qp_.attributes.rnr_retry != kUnlimitedRnrRetries) {
         if (rnr_retries_left_ == 0)
@@ -128,7 +128,7 @@ void Requester::on_receiver_not_ready(Syndrome syndrome) {
     explain::resending(qp_, Counter::rcvd_rnr_err, unacked_psn_);
     go_back();
     retries_left_ = qp_.attributes.retry_cnt;
-    recovering_ = awaiting_receiver_ = true;
+    recovering_ = rnr_wait_ = true;
     deadline_ = qp_.env.now + wire::rnr_delay_from_code(wire::rnr_delay_code(syndrome));
 }
 
@@ -139,7 +139,7 @@ void Requester::on_loss(Counter reason) {
 
 void Requester::on_deadline() {
     deadline_ = kNever;
-    if (std::exchange(awaiting_receiver_, false)) return;
+    if (std::exchange(rnr_wait_, false)) return;
     retry(Counter::local_ack_timeout_err);
 }
 

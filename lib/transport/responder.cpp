@@ -14,11 +14,11 @@ void Responder::start(wire::Psn expected) {
     msn_ = 0;
     nak_outstanding_ = false;
     message_ = {};
-    replies_.reset(qp_.attributes.max_dest_rd_atomic);
+    responses_.reset(qp_.attributes.max_dest_rd_atomic);
 }
 
 void Responder::reset() {
-    receiver_.reset();
+    receives_.reset();
     start({});
 }
 
@@ -36,35 +36,35 @@ void Responder::receive_reliable(const Arrival& arrival) {
         ++qp_.counters.dropped_pkts;
         if (std::exchange(nak_outstanding_, true)) return;
         explain::out_of_sequence(qp_, arrival.packet, expected_psn_);
-        return replies_.refuse(Syndrome::sequence_error);
+        return responses_.refuse(Syndrome::sequence_error);
     }
 
     const Verdict verdict = execute(arrival);
     if (verdict != Verdict::accepted) report(verdict, arrival);
     if (verdict == Verdict::no_receive) {
         nak_outstanding_ = true;
-        return replies_.refuse(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
+        return responses_.refuse(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
     }
     // A WRITE with an immediate uses up a receive even if its key is wrong.
     if (verdict == Verdict::access_denied && arrival.info.has(wire::kImmediate) &&
-        receiver_.begin())
+        receives_.begin())
         return refuse(Verdict::immediate_denied);
     if (verdict != Verdict::accepted) return refuse(verdict);
 
     const Kind kind = arrival.info.kind;
     expected_psn_ = expected_psn_ + (kind == Kind::read ? qp_.mtu().packets(headers.length) : 1);
     msn_ += arrival.info.has(wire::kLast);
-    if (std::exchange(nak_outstanding_, false)) replies_.withdraw_rnr();
+    if (std::exchange(nak_outstanding_, false)) responses_.withdraw_rnr();
     if (kind != Kind::send && kind != Kind::write) return;
     last_data_psn_ = headers.psn;
-    if (headers.ack_requested) replies_.acknowledge();
+    if (headers.ack_requested) responses_.acknowledge();
 }
 
 void Responder::receive_duplicate(const Arrival& arrival) {
     const Kind kind = arrival.info.kind;
     if (kind != Kind::read && kind != Kind::atomic) {
-        replies_.acknowledge();
-    } else if (!replies_.repeat(arrival.packet.headers, kind)) {
+        responses_.acknowledge();
+    } else if (!responses_.repeat(arrival.packet.headers, kind)) {
         return qp_.drop(Counter::duplicate_request, arrival.packet);
     }
     ++qp_.env.counters[Counter::duplicate_request];
@@ -95,7 +95,7 @@ void Responder::receive_datagram(const Arrival& arrival) {
     static constexpr std::array<uint8_t, wire::kGrhSize - wire::kIpv4Size> kFiller{};
     const wire::Packet& packet = arrival.packet;
     if (packet.headers.qkey != qp_.attributes.qkey) return qp_.drop(Counter::rx_drop_qkey, packet);
-    if (!receiver_.begin()) return report(Verdict::no_receive, arrival);
+    if (!receives_.begin()) return report(Verdict::no_receive, arrival);
 
     // The buffer starts with 40 bytes for the network header; IPv4's fills their second half.
     const size_t filler = packet.envelope.network == wire::NetworkType::ipv4 ? kFiller.size() : 0;
@@ -104,10 +104,10 @@ void Responder::receive_datagram(const Arrival& arrival) {
                         .wc_flags = IBV_WC_GRH};
     const Verdict verdict = scatter(
         {{kFiller.data(), filler}, packet.datagram.first(wire::kGrhSize - filler), packet.payload});
-    if (verdict == Verdict::accepted) return receiver_.complete(arrival, completion);
+    if (verdict == Verdict::accepted) return receives_.complete(arrival, completion);
     report(verdict, arrival);
     // Anybody can send a datagram, so one that is too long does not stop the QP.
-    if (verdict == Verdict::receive_too_short) return receiver_.fail(IBV_WC_LOC_LEN_ERR);
+    if (verdict == Verdict::receive_too_short) return receives_.fail(IBV_WC_LOC_LEN_ERR);
     refuse(verdict);
 }
 
@@ -115,7 +115,7 @@ Verdict Responder::execute(const Arrival& arrival) {
     if (arrival.info.kind == Kind::unknown) return Verdict::unsupported;
     if (!is_in_order(arrival.info)) return Verdict::out_of_order;
     if (!has_valid_size(arrival)) return Verdict::wrong_size;
-    if (!receiver_.choose_queue(arrival)) return Verdict::unknown_srq;
+    if (!receives_.choose_queue(arrival)) return Verdict::unknown_srq;
     switch (arrival.info.kind) {
     case Kind::send: return execute_send(arrival);
     case Kind::write: return execute_write(arrival);
@@ -141,24 +141,24 @@ bool Responder::has_valid_size(const Arrival& arrival) const {
 Verdict Responder::execute_send(const Arrival& arrival) {
     const auto& [packet, info, gid_index] = arrival;
     if (info.has(wire::kFirst)) {
-        if (!receiver_.begin()) return Verdict::no_receive;
+        if (!receives_.begin()) return Verdict::no_receive;
         message_ = {{Kind::send}};
     }
 
     abi::Cqe completion{.opcode = IBV_WC_RECV};
     const bool whole = info.has(wire::kFirst) && info.has(wire::kLast);
-    const Verdict verdict = whole && receiver_.carry(packet.payload, completion)
+    const Verdict verdict = whole && receives_.carry(packet.payload, completion)
                                 ? Verdict::accepted
                                 : scatter({packet.payload});
     if (verdict != Verdict::accepted || !info.has(wire::kLast)) return verdict;
 
     if (info.has(wire::kIeth)) {
-        if (!qp_.env.tables.keys.invalidate(receiver_.accessor(), packet.headers.rkey))
+        if (!qp_.env.tables.keys.invalidate(receives_.accessor(), packet.headers.rkey))
             return Verdict::cannot_invalidate;
         completion.wc_flags = IBV_WC_WITH_INV;
         completion.immediate = packet.headers.rkey;
     }
-    receiver_.complete(arrival, completion);
+    receives_.complete(arrival, completion);
     message_ = {};
     return Verdict::accepted;
 }
@@ -177,21 +177,21 @@ Verdict Responder::execute_write(const Arrival& arrival) {
     const uint32_t left = message.length - message.received;
     if (last ? packet.payload.size() != left : packet.payload.size() >= left)
         return Verdict::wrong_length;
-    const memory::Translation to = qp_.env.tables.keys.translate(receiver_.accessor(), message.rkey,
-                                                                 message.address + message.received,
-                                                                 left, IBV_ACCESS_REMOTE_WRITE);
+    const Translation to = qp_.env.tables.keys.translate(receives_.accessor(), message.rkey,
+                                                         message.address + message.received, left,
+                                                         IBV_ACCESS_REMOTE_WRITE);
     if (left > 0 && !to) return Verdict::access_denied;
-    if (info.has(wire::kImmediate) && !receiver_.begin()) return Verdict::no_receive;
+    if (info.has(wire::kImmediate) && !receives_.begin()) return Verdict::no_receive;
 
     if (left > 0) {
-        qp_.env.dma.write(to.place, packet.payload, ticket(kRemoteTarget));
+        qp_.env.dma.write(to.place, packet.payload, tag(kRemoteTarget));
         if (last) qp_.env.dma.land_last_word_last();
     }
     message.received += packet.payload.size();
     message_ = last ? Message{} : message;
     if (info.has(wire::kImmediate)) {
         abi::Cqe completion{.byte_len = message.length, .opcode = IBV_WC_RECV_RDMA_WITH_IMM};
-        receiver_.complete(arrival, completion);
+        receives_.complete(arrival, completion);
     }
     return Verdict::accepted;
 }
@@ -199,11 +199,11 @@ Verdict Responder::execute_write(const Arrival& arrival) {
 Verdict Responder::execute_read(const wire::Headers& headers) {
     if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_READ)) return Verdict::not_enabled;
     if (headers.length > 0 &&
-        !qp_.env.tables.keys.translate(receiver_.accessor(), headers.rkey, headers.address,
+        !qp_.env.tables.keys.translate(receives_.accessor(), headers.rkey, headers.address,
                                        headers.length, IBV_ACCESS_REMOTE_READ))
         return Verdict::access_denied;
 
-    Answer* answer = remember(headers, Kind::read);
+    ResponderResource* answer = remember(headers, Kind::read);
     if (!answer) return Verdict::too_many_reads;
     answer->length = answer->due_length = headers.length;
     answer->packets = answer->end = qp_.mtu().packets(headers.length);
@@ -213,26 +213,26 @@ Verdict Responder::execute_read(const wire::Headers& headers) {
 Verdict Responder::execute_atomic(const wire::Headers& headers) {
     if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC)) return Verdict::not_enabled;
     if (headers.address % sizeof(uint64_t) != 0) return Verdict::misaligned;
-    const memory::Translation word =
-        qp_.env.tables.keys.translate(receiver_.accessor(), headers.rkey, headers.address,
+    const Translation word =
+        qp_.env.tables.keys.translate(receives_.accessor(), headers.rkey, headers.address,
                                       sizeof(uint64_t), IBV_ACCESS_REMOTE_ATOMIC);
     if (!word) return Verdict::access_denied;
 
-    Answer* answer = remember(headers, Kind::atomic);
+    ResponderResource* answer = remember(headers, Kind::atomic);
     if (!answer) return Verdict::too_many_reads;
     answer->atomic = {wire::operation_of(headers.opcode) == wire::Operation::compare_swap,
                       headers.compare, headers.swap_or_add};
-    qp_.env.dma.atomic(word.place, answer->atomic, ticket(kRemoteTarget));
+    qp_.env.dma.atomic(word.place, answer->atomic, tag(kRemoteTarget));
     return Verdict::accepted;
 }
 
-Answer* Responder::remember(const wire::Headers& headers, Kind kind) {
-    Answer* answer = replies_.add();
+ResponderResource* Responder::remember(const wire::Headers& headers, Kind kind) {
+    ResponderResource* answer = responses_.add();
     if (answer)
         *answer = {.kind = kind,
                    .first_psn = headers.psn,
                    .msn = msn_ + 1,
-                   .pd = receiver_.accessor().pd,
+                   .pd = receives_.accessor().pd,
                    .rkey = headers.rkey,
                    .address = headers.address};
     return answer;
@@ -240,7 +240,7 @@ Answer* Responder::remember(const wire::Headers& headers, Kind kind) {
 
 void Responder::report(Verdict verdict, const Arrival& arrival) {
     ++qp_.counters.dropped_pkts;
-    explain::refused(qp_, verdict, arrival.packet, message_, receiver_);
+    explain::refused(qp_, verdict, arrival.packet, message_, receives_);
 }
 
 // Ends the connection at the expected PSN. The program hears of it through the receive that was
@@ -252,15 +252,15 @@ void Responder::refuse(Verdict verdict) {
         nak = Syndrome::remote_access_error;
     if (verdict == Verdict::receive_unreachable) nak = Syndrome::remote_operational_error;
     if (qp_.is_reliable()) {
-        replies_.cancel_from(expected_psn_);
-        replies_.refuse(nak);
+        responses_.cancel_from(expected_psn_);
+        responses_.refuse(nak);
     }
 
     qp_.set_state(IBV_QPS_ERR);
     switch (verdict) {
-    case Verdict::immediate_denied: return receiver_.fail(IBV_WC_LOC_ACCESS_ERR);
-    case Verdict::receive_too_short: return receiver_.fail(IBV_WC_LOC_LEN_ERR);
-    case Verdict::receive_unreachable: return receiver_.fail(IBV_WC_LOC_PROT_ERR);
+    case Verdict::immediate_denied: return receives_.fail(IBV_WC_LOC_ACCESS_ERR);
+    case Verdict::receive_too_short: return receives_.fail(IBV_WC_LOC_LEN_ERR);
+    case Verdict::receive_unreachable: return receives_.fail(IBV_WC_LOC_PROT_ERR);
     case Verdict::out_of_order:
     case Verdict::wrong_size:
     case Verdict::wrong_length:
@@ -272,22 +272,22 @@ void Responder::refuse(Verdict verdict) {
 
 // The memory behind a valid key has gone. Packets after the failed one were already accepted, so
 // this takes back what they did.
-void Responder::copy_failed(const memory::Ticket& ticket) {
-    const bool in_read = ticket.purpose == kReadSource;
-    if (in_read) qp_.env.gathering->withdraw_from(ticket.position);
+void Responder::copy_failed(const dma::Tag& tag) {
+    const bool in_read = tag.purpose == kReadSource;
+    if (in_read) qp_.env.gathering->withdraw_from(tag.position);
     // Two shipments can fail on the same memory.
     if (in_read && qp_.state() == IBV_QPS_ERR) return;
-    expected_psn_ = wire::Psn(ticket.sequence);
-    explain::unmapped_target(qp_, expected_psn_, ticket.purpose == kReceiveBuffer);
+    expected_psn_ = wire::Psn(tag.sequence);
+    explain::unmapped_target(qp_, expected_psn_, tag.purpose == kReceiveBuffer);
     if (in_read) return refuse(Verdict::access_denied);
 
-    const bool in_receive = ticket.purpose == kReceiveBuffer;
-    receiver_.fail_from(ticket.position, in_receive ? IBV_WC_LOC_PROT_ERR : IBV_WC_WR_FLUSH_ERR);
+    const bool in_receive = tag.purpose == kReceiveBuffer;
+    receives_.fail_from(tag.position, in_receive ? IBV_WC_LOC_PROT_ERR : IBV_WC_WR_FLUSH_ERR);
     refuse(in_receive ? Verdict::receive_unreachable : Verdict::access_denied);
 }
 
 bool Responder::transmit(unsigned quantum) {
-    if (const auto unreadable = replies_.send_answers(quantum)) {
+    if (const auto unreadable = responses_.send_answers(quantum)) {
         expected_psn_ = *unreadable;
         refuse(Verdict::access_denied);
     }
@@ -295,13 +295,13 @@ bool Responder::transmit(unsigned quantum) {
     return has_work();
 }
 
-memory::Ticket Responder::ticket(Purpose purpose) {
-    return {this, expected_psn_.value(), receiver_.position(), purpose};
+dma::Tag Responder::tag(Purpose purpose) {
+    return {this, expected_psn_.value(), receives_.position(), purpose};
 }
 
 Verdict Responder::scatter(std::initializer_list<wire::Bytes> parts) {
     for (const wire::Bytes part : parts) {
-        const ibv_wc_status status = receiver_.append(part, ticket(kReceiveBuffer));
+        const ibv_wc_status status = receives_.append(part, tag(kReceiveBuffer));
         if (status == IBV_WC_LOC_LEN_ERR) return Verdict::receive_too_short;
         if (status != IBV_WC_SUCCESS) return Verdict::receive_unreachable;
     }

@@ -5,34 +5,35 @@
 
 #include "transport/explain.hpp"
 #include "transport/qp_context.hpp"
-#include "transport/receiver.hpp"
-#include "transport/replies.hpp"
+#include "transport/receive_cursor.hpp"
+#include "transport/response_queue.hpp"
 
 namespace uroce::transport {
 
-class Responder final : memory::DmaClient {
+class Responder final : dma::Client {
 public:
-    explicit Responder(QpContext& qp) : qp_(qp), replies_(qp, *this, kReadSource), receiver_(qp) {}
+    explicit Responder(QpContext& qp)
+        : qp_(qp), responses_(qp, *this, kReadSource), receives_(qp) {}
 
     void start(wire::Psn expected);
-    void resume() { replies_.deepen(qp_.attributes.max_dest_rd_atomic); }
+    void resume() { responses_.deepen(qp_.attributes.max_dest_rd_atomic); }
     // Stops answering, for a QP that its program resets, destroys or puts in the error state. The
     // program may have seen a message complete, so the peer still gets the ACK.
     void silence() {
-        replies_.hand_over_acknowledgement(last_data_psn_, expected_psn_, msn_);
-        replies_.reset(0);
+        responses_.hand_over_acknowledgement(last_data_psn_, expected_psn_, msn_);
+        responses_.reset(0);
     }
     void reset();
 
     void receive(const Arrival& arrival);
     // Sends up to `quantum` packets. Returns whether more are due.
     bool transmit(unsigned quantum);
-    bool has_work() const { return replies_.is_due(); }
-    bool owes_only_acknowledgement() const { return has_work() && !replies_.answers_due(); }
-    void acknowledge() { replies_.send_acknowledgement(last_data_psn_, expected_psn_, msn_); }
+    bool has_work() const { return responses_.is_due(); }
+    bool owes_only_acknowledgement() const { return has_work() && !responses_.answers_due(); }
+    void acknowledge() { responses_.send_acknowledgement(last_data_psn_, expected_psn_, msn_); }
 
     wire::Psn expected_psn() const { return expected_psn_; }
-    Receiver& receiver() { return receiver_; }
+    ReceiveCursor& receives() { return receives_; }
 
 private:
     enum Purpose : uint8_t { kReceiveBuffer, kRemoteTarget, kReadSource };
@@ -54,11 +55,11 @@ private:
     Verdict execute_write(const Arrival& arrival);
     Verdict execute_read(const wire::Headers& headers);
     Verdict execute_atomic(const wire::Headers& headers);
-    Answer* remember(const wire::Headers& headers, wire::Kind kind);
+    ResponderResource* remember(const wire::Headers& headers, wire::Kind kind);
     [[gnu::cold]] void report(Verdict verdict, const Arrival& arrival);
     void refuse(Verdict verdict);
-    void copy_failed(const memory::Ticket& ticket) override;
-    memory::Ticket ticket(Purpose purpose);
+    void copy_failed(const dma::Tag& tag) override;
+    dma::Tag tag(Purpose purpose);
     Verdict scatter(std::initializer_list<wire::Bytes> parts);
 
     QpContext& qp_;
@@ -69,8 +70,8 @@ private:
     uint32_t msn_ = 0;
     bool nak_outstanding_ = false;
     Message message_;
-    Replies replies_;
-    Receiver receiver_;
+    ResponseQueue responses_;
+    ReceiveCursor receives_;
 };
 
 }  // namespace uroce::transport

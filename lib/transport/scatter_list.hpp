@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "memory/keys.hpp"
+#include "transport/keys.hpp"
 #include "transport/untrusted.hpp"
 
 namespace uroce::transport {
@@ -29,8 +29,8 @@ struct ScatterList {
     // Calls visit(translation, at, size) for each piece of `size` bytes from `offset` into the
     // list, where `at` counts from that offset.
     template <class Visit>
-    ibv_wc_status walk(const memory::KeyTable& keys, const memory::Accessor& who, uint32_t right,
-                       uint32_t offset, uint32_t size, Visit visit) const {
+    ibv_wc_status walk(const KeyTable& keys, const Accessor& who, uint32_t right, uint32_t offset,
+                       uint32_t size, Visit visit) const {
         uint32_t at = 0;
         for (uint32_t i = 0; i < count && at < size; ++i) {
             const ibv_sge sge = (*this)[i];

@@ -56,7 +56,7 @@ ibv_wc_status SendQueue::fetch(wire::Service service) {
     ring_.prefetch_to_read(fetched_, produced_);
     request.verb = &kVerbs[wqe.opcode < kVerbs.size() ? wqe.opcode : 0];
 
-    const size_t carried = wqe.flags & abi::kSendCarriesPayload ? wqe.length : 0;
+    const size_t carried = wqe.flags & abi::kSendInline ? wqe.length : 0;
     if (!offers(service, wqe.opcode) || wqe.sge_count > abi::kMaxSges ||
         sizeof wqe + wqe.sge_count * sizeof(ibv_sge) + carried > ring_.stride())
         return IBV_WC_LOC_QP_OP_ERR;

@@ -66,7 +66,7 @@ public:
     ScatterList list(uint32_t index) {
         return {ring_.slot(index) + sizeof(abi::SendWqe), (*this)[index].wqe.sge_count};
     }
-    const uint8_t* carried_payload(uint32_t index) {
+    const uint8_t* inline_data(uint32_t index) {
         const ScatterList sges = list(index);
         return sges.entries + sges.count * sizeof(ibv_sge);
     }

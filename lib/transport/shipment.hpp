@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "memory/dma.hpp"
+#include "dma/queue.hpp"
 #include "transport/frame_batch.hpp"
 
 namespace uroce::transport {
@@ -24,7 +24,7 @@ public:
 private:
     friend class Engine;
 
-    memory::Dma dma_;
+    dma::Queue dma_;
     std::vector<Qp*> senders_;
 };
 

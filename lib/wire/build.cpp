@@ -83,7 +83,7 @@ HeaderTemplate::HeaderTemplate(const Envelope& envelope)
     }
 }
 
-void HeaderTemplate::build(Draft& draft, MutableBytes buffer, const Headers& headers,
+void HeaderTemplate::build(OutgoingFrame& outgoing, MutableBytes buffer, const Headers& headers,
                            size_t payload_size) const {
     const size_t pad = -payload_size & 3;
     const size_t header_size = kBthSize + describe(headers.opcode).extension_size;
@@ -104,10 +104,10 @@ void HeaderTemplate::build(Draft& draft, MutableBytes buffer, const Headers& hea
     // Zeroes the pad, so that it never shows what the buffer held before.
     store32(bth + header_size + payload_size, 0);
 
-    draft = {.frame = buffer.first(ethernet_size_ + datagram_size),
-             .datagram = {ip, datagram_size},
-             .payload = {bth + header_size, payload_size},
-             .network = network_};
+    outgoing = {.frame = buffer.first(ethernet_size_ + datagram_size),
+                .datagram = {ip, datagram_size},
+                .payload = {bth + header_size, payload_size},
+                .network = network_};
 }
 
 }  // namespace uroce::wire

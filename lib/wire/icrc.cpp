@@ -65,7 +65,7 @@ uint32_t compute_icrc(Bytes datagram, NetworkType network) {
     return crc32_gzip_refl(crc, &datagram[head_size], covered - head_size);
 }
 
-void Draft::seal() const {
+void OutgoingFrame::append_icrc() const {
     store_raw<uint32_t>(datagram.last(kIcrcSize).data(), htole32(compute_icrc(datagram, network)));
 }
 

@@ -118,14 +118,14 @@ enum class Parsed : uint8_t { roce, other_protocol, malformed };
 Parsed parse(Bytes frame, Packet& packet);
 
 // A frame that still lacks its payload and ICRC.
-struct Draft {
+struct OutgoingFrame {
     MutableBytes frame;
     MutableBytes datagram;
     MutableBytes payload;
     NetworkType network{};
 
     // Computes the ICRC, once the payload is in place.
-    void seal() const;
+    void append_icrc() const;
 };
 
 // An envelope in wire form, so that a frame costs a copy and its length fields.
@@ -135,12 +135,12 @@ public:
     explicit HeaderTemplate(const Envelope& envelope);
 
     // The buffer must hold kMaxFrameSize bytes.
-    void build(Draft& draft, MutableBytes buffer, const Headers& headers,
+    void build(OutgoingFrame& outgoing, MutableBytes buffer, const Headers& headers,
                size_t payload_size) const;
-    Draft build(MutableBytes buffer, const Headers& headers, size_t payload_size) const {
-        Draft draft;
-        build(draft, buffer, headers, payload_size);
-        return draft;
+    OutgoingFrame build(MutableBytes buffer, const Headers& headers, size_t payload_size) const {
+        OutgoingFrame outgoing;
+        build(outgoing, buffer, headers, payload_size);
+        return outgoing;
     }
 
 private:

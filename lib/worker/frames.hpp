@@ -47,13 +47,13 @@ private:
     rte_ring* ring_;
 };
 
-// One worker's own backlog.
-class FrameQueue {
+// Frames that wait on one thread.
+class alignas(64) FrameQueue {
 public:
     FrameQueue() = default;
     FrameQueue(const FrameQueue&) = delete;
     ~FrameQueue() {
-        for (; size() > 0; pop(1)) free_frame(front()[0]);
+        while (size() > 0) free_frame(take());
     }
 
     size_t size() const { return tail_ - head_; }
@@ -70,6 +70,11 @@ public:
     void pop(size_t count) {
         head_ += count;
         if (head_ == tail_) head_ = tail_ = 0;
+    }
+    rte_mbuf* take() {
+        rte_mbuf* frame = frames_[head_ % frames_.size()];
+        pop(1);
+        return frame;
     }
 
 private:

@@ -61,9 +61,7 @@ void Impairments::apply(const fault::Hit& hit, Journey journey, const wire::Pack
 }
 
 void Impairments::queue_in_switch(rte_mbuf* frame, Time now) {
-    std::unique_lock lock(nic_.bottleneck_lock);
-    const auto passage = nic_.bottleneck->admit(now, frame->data_len);
-    lock.unlock();
+    const auto passage = nic_.port.admit(now, frame->data_len);
     if (!passage) {
         ++counters_[Counter::rx_drop_switch_queue];
         record({frame}, "dropped: the switch's queue is full");

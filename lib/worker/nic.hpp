@@ -13,14 +13,13 @@
 #include "fault/injector.hpp"
 #include "transport/best_effort.hpp"
 #include "transport/environment.hpp"
-#include "wire/bottleneck.hpp"
 #include "worker/capture.hpp"
 #include "worker/frames.hpp"
 #include "worker/port.hpp"
 
 namespace uroce::worker {
 
-class Lane;
+class DeviceQueue;
 
 using GroupMembers = std::shared_ptr<const std::vector<transport::Qp*>>;
 
@@ -39,16 +38,12 @@ struct Nic {
     std::function<void(const fault::Hit&)> apply_fault;
 
     transport::DeviceTables tables;
-    std::vector<Lane*> lanes;  // by worker
+    std::vector<DeviceQueue*> queues;  // by worker
     std::atomic<bool> plugged_in = true;
 
     // For the control plane. A flood of the second kind cannot crowd out the first.
     FrameRing management_datagrams{1024};
     FrameRing other_frames{256};
-
-    // The built-in switch's port to this device, if it has a rate.
-    std::optional<wire::Bottleneck> bottleneck;
-    std::mutex bottleneck_lock;
 
     void record(Capture::Direction direction, wire::Bytes frame, std::string_view comment) const {
         transport::best_effort([&] { capture.record(index, direction, frame, comment); });

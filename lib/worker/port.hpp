@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
+#include "base/time.hpp"
 #include "wire/address.hpp"
 
 struct rte_mbuf;
@@ -31,6 +33,17 @@ public:
     virtual int wake_descriptor(unsigned /*queue*/) const { return -1; }
     virtual void before_sleep(unsigned /*queue*/) {}
     virtual void after_sleep(unsigned /*queue*/) {}
+
+    // A port of the built-in switch may have a rate. Every frame for the device, its own included,
+    // then waits in the switch's queue: `admit` says until when, or nothing if that is full.
+    struct Admission {
+        Time release;
+        bool congested;  // the frame is to get the ECN mark
+    };
+    virtual bool has_rate() const { return false; }
+    virtual std::optional<Admission> admit(Time now, size_t /*frame_size*/) {
+        return Admission{now, false};
+    }
 
     struct Link {
         bool up = false;

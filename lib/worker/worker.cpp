@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "base/error.hpp"
-#include "worker/lane.hpp"
+#include "worker/device_queue.hpp"
 
 namespace uroce::worker {
 namespace {
@@ -49,15 +49,15 @@ void Worker::watch(int descriptor) const {
     check(::epoll_ctl(events_.get(), EPOLL_CTL_ADD, descriptor, &event), "watch a descriptor");
 }
 
-void Worker::add_lane(Lane& lane) {
-    lanes_.push_back(&lane);
+void Worker::add_queue(DeviceQueue& lane) {
+    queues_.push_back(&lane);
     if (!lane.queue() || lane.port().is_internal()) return;
     const int descriptor = lane.port().wake_descriptor(*lane.queue());
     must_poll_a_port_ |= descriptor < 0;
     if (descriptor >= 0) watch(descriptor);
 }
 
-void Worker::add_doorbell(abi::Doorbell& doorbell, Lane& lane, int wake_descriptor) {
+void Worker::add_doorbell(abi::Doorbell& doorbell, DeviceQueue& lane, int wake_descriptor) {
     watch(wake_descriptor);
     bells_.push_back({&doorbell, &lane});
     doorbell.worker_asleep = 1;
@@ -87,7 +87,7 @@ void Worker::run(bool cores_to_spare) {
 void Worker::run_as(unsigned runner) {
     Yielder yielder;
     for (bool may_reclaim = false; relay_.await(runner, may_reclaim);) {
-        for (Lane* lane : lanes_) lane->land(runner);
+        for (DeviceQueue* lane : queues_) lane->land(runner);
         lead(runner, yielder);
         const bool shipping = is_shipping(runner);
         may_reclaim = !is_shipping(Relay::other(runner));
@@ -96,7 +96,7 @@ void Worker::run_as(unsigned runner) {
             return relay_.end();
         }
         relay_.pass_to(Relay::other(runner));
-        for (Lane* lane : lanes_) lane->fill(runner);
+        for (DeviceQueue* lane : queues_) lane->fill(runner);
     }
 }
 
@@ -122,14 +122,15 @@ void Worker::lead(unsigned runner, Yielder& yielder) {
 }
 
 bool Worker::is_shipping(unsigned runner) const {
-    return has_two_runners_ &&
-           std::ranges::any_of(lanes_, [&](const Lane* lane) { return lane->is_shipping(runner); });
+    return has_two_runners_ && std::ranges::any_of(queues_, [&](const DeviceQueue* lane) {
+               return lane->is_shipping(runner);
+           });
 }
 
 void Worker::rest(Time now, Yielder& yielder) {
     const Duration idle = now - last_work_;
-    const auto has_backlog = [](Lane* lane) { return lane->engine().has_backlog(); };
-    if (idle > kGapInStream && stream_.has_begun() && std::ranges::none_of(lanes_, has_backlog))
+    const auto has_backlog = [](DeviceQueue* lane) { return lane->engine().has_backlog(); };
+    if (idle > kGapInStream && stream_.has_begun() && std::ranges::none_of(queues_, has_backlog))
         stream_.note_break(now);
     if (never_yields) return;
     const bool crowded = yielder.is_crowded(now);
@@ -165,7 +166,7 @@ bool Worker::turn(Time now, std::optional<unsigned> runner) {
         doorbell->collect([lane = lane](uint32_t qp_index) { lane->ring(qp_index); });
     bool worked = false;
     size_t bytes = 0;
-    for (Lane* lane : lanes_) {
+    for (DeviceQueue* lane : queues_) {
         worked |= lane->turn(now, runner);
         bytes += lane->take_bytes_moved();
     }
@@ -205,15 +206,15 @@ void Worker::call(const std::function<void()>& function) {
 bool Worker::stand_in() {
     bool worked = true;
     for (int turns = 0; worked && turns < 4; ++turns) worked = turn(Clock::now());
-    for (Lane* lane : lanes_) lane->engine().stop_watching();
+    for (DeviceQueue* lane : queues_) lane->engine().stop_watching();
     return !worked && !has_work();
 }
 
-bool Worker::has_work() const { return std::ranges::any_of(lanes_, &Lane::has_work); }
+bool Worker::has_work() const { return std::ranges::any_of(queues_, &DeviceQueue::has_work); }
 
 Time Worker::next_deadline() const {
     Time deadline = kNever;
-    for (const Lane* lane : lanes_) deadline = std::min(deadline, lane->next_deadline());
+    for (const DeviceQueue* lane : queues_) deadline = std::min(deadline, lane->next_deadline());
     return deadline;
 }
 
@@ -221,7 +222,7 @@ void Worker::sleep(Duration idle) {
     std::array<epoll_event, 64> stale;
     while (::epoll_wait(events_.get(), stale.data(), stale.size(), 0) == int{stale.size()}) {
     }
-    for (Lane* lane : lanes_) lane->engine().stop_watching();
+    for (DeviceQueue* lane : queues_) lane->engine().stop_watching();
     set_asleep(true);
 
     // Whatever came before the others could know that we sleep shows up in this turn.
@@ -229,7 +230,7 @@ void Worker::sleep(Duration idle) {
     if (turn(now) || stopping_) return set_asleep(false);
     stream_.note_break(now);
     publish_hints(0, false);
-    for (Lane* lane : lanes_) lane->engine().stop_watching();
+    for (DeviceQueue* lane : queues_) lane->engine().stop_watching();
     sleeps_until_ = next_deadline();
     // Work that waits for a full queue or an empty pool is polled, as such a port is.
     if (must_poll_a_port_ || has_work())
@@ -247,7 +248,7 @@ void Worker::sleep(Duration idle) {
 void Worker::set_asleep(bool asleep) {
     asleep_ = asleep;
     for (const Bell& bell : bells_) bell.doorbell->worker_asleep = asleep;
-    for (Lane* lane : lanes_)
+    for (DeviceQueue* lane : queues_)
         if (const auto queue = lane->queue())
             asleep ? lane->port().before_sleep(*queue) : lane->port().after_sleep(*queue);
 }

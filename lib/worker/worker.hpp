@@ -16,7 +16,7 @@
 
 namespace uroce::worker {
 
-class Lane;
+class DeviceQueue;
 
 uint64_t cycles_in(Duration time);
 
@@ -25,7 +25,7 @@ public:
     Worker(unsigned index, bool never_yields);
 
     // Before run.
-    void add_lane(Lane& lane);
+    void add_queue(DeviceQueue& lane);
     // With `cores_to_spare`, a second thread helps with bulk traffic. See Relay.
     void run(bool cores_to_spare);
     void stop();
@@ -37,7 +37,7 @@ public:
     void call(const std::function<void()>& function);
 
     // Inside call. The program writes to `wake_descriptor` if it rings while the worker sleeps.
-    void add_doorbell(abi::Doorbell& doorbell, Lane& lane, int wake_descriptor);
+    void add_doorbell(abi::Doorbell& doorbell, DeviceQueue& lane, int wake_descriptor);
     void remove_doorbell(abi::Doorbell& doorbell, int wake_descriptor);
 
     const unsigned index;
@@ -46,7 +46,7 @@ public:
 private:
     struct Bell {
         abi::Doorbell* doorbell;
-        Lane* lane;
+        DeviceQueue* lane;
     };
 
     void run_as(unsigned runner);
@@ -64,7 +64,7 @@ private:
     void set_asleep(bool asleep);
     void watch(int descriptor) const;
 
-    std::vector<Lane*> lanes_;
+    std::vector<DeviceQueue*> queues_;
     std::vector<Bell> bells_;
     bool must_poll_a_port_ = false;
     Fd events_;

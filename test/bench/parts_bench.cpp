@@ -20,7 +20,7 @@ const wire::HeaderTemplate& path() {
     return headers;
 }
 
-wire::Draft write_frame(Buffer& buffer, size_t payload_size) {
+wire::OutgoingFrame write_frame(Buffer& buffer, size_t payload_size) {
     constexpr auto kRcWriteOnly = static_cast<wire::Opcode>(0x0a);
     return path().build(buffer, {.opcode = kRcWriteOnly, .length = uint32_t(payload_size)},
                         payload_size);
@@ -35,10 +35,10 @@ BENCHMARK(build)->Arg(8)->Arg(4096);
 
 void parse(benchmark::State& state) {
     Buffer buffer{};
-    const wire::Draft draft = write_frame(buffer, state.range());
+    const wire::OutgoingFrame outgoing = write_frame(buffer, state.range());
     wire::Packet packet;
     for ([[maybe_unused]] auto step : state) {
-        if (wire::parse(draft.frame, packet) != wire::Parsed::roce) {
+        if (wire::parse(outgoing.frame, packet) != wire::Parsed::roce) {
             state.SkipWithError("the frame does not parse");
             break;
         }
@@ -48,10 +48,10 @@ BENCHMARK(parse)->Arg(8)->Arg(4096);
 
 void icrc(benchmark::State& state) {
     Buffer buffer{};
-    const wire::Draft draft = write_frame(buffer, state.range());
+    const wire::OutgoingFrame outgoing = write_frame(buffer, state.range());
     for ([[maybe_unused]] auto step : state)
-        benchmark::DoNotOptimize(wire::compute_icrc(draft.datagram, draft.network));
-    state.SetBytesProcessed(state.iterations() * int64_t(draft.datagram.size()));
+        benchmark::DoNotOptimize(wire::compute_icrc(outgoing.datagram, outgoing.network));
+    state.SetBytesProcessed(state.iterations() * int64_t(outgoing.datagram.size()));
 }
 BENCHMARK(icrc)->Arg(8)->Arg(256)->Arg(1024)->Arg(4096);
 

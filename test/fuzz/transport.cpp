@@ -37,7 +37,7 @@ struct Side {
     Region& open = node.add_region(kRegionSize);
     Region& read_only = node.add_region(kRegionSize, IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND);
     Region& foreign = node.add_region(kRegionSize, kAllAccess, kOtherPd);
-    uint32_t window = node.add_window(memory::KeyKind::window_2);
+    uint32_t window = node.add_window(transport::KeyKind::window_2);
     uint32_t address_handle = 0;
 };
 

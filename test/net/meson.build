@@ -1,2 +1,2 @@
 test('net', executable('net-test', 'ports_test.cpp',
-    dependencies: [testing, net, cpp.find_library('rte_net_ring')], override_options: test_options))
+    dependencies: [testing, fabric, net, cpp.find_library('rte_net_ring')], override_options: test_options))

@@ -7,14 +7,15 @@
 #include <array>
 #include <vector>
 
+#include "fabric/switch.hpp"
 #include "net/ethdev.hpp"
-#include "net/switch.hpp"
 #include "support/catch.hpp"
 #include "wire/packet.hpp"
 
 namespace uroce::net {
 namespace {
 
+using fabric::Switch;
 using Frame = std::vector<uint8_t>;
 using Frames = std::vector<Frame>;
 
@@ -71,6 +72,22 @@ size_t transmit(worker::Port& port, const Frames& frames, unsigned queue = 0) {
 Frames receive(worker::Port& port, unsigned queue = 0) {
     std::array<rte_mbuf*, 512> mbufs{};
     return consume(std::span(mbufs).first(port.receive(queue, mbufs)));
+}
+
+TEST_CASE("A bottleneck delays, then marks, then drops") {
+    using namespace std::chrono_literals;
+    fabric::Bottleneck port({.bits_per_second = 8'000'000'000,
+                             .queue_bytes = 10000,
+                             .mark_from = 2000,
+                             .mark_all_from = 3000});
+    const Time start(1s);
+    for (int queued = 0; queued < 10; ++queued) {
+        const auto passage = port.admit(start, 1000).value();
+        CHECK(passage.release == start + (queued + 1) * 1us);
+        CHECK(passage.congested == (queued >= 3));
+    }
+    CHECK(!port.admit(start, 1));
+    CHECK(port.admit(start + 1s, 1000)->release == start + 1s + 1us);
 }
 
 TEST_CASE_METHOD(NoLeak, "the switch floods until it has learnt a station on that VLAN") {

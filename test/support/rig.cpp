@@ -43,7 +43,7 @@ transport::RaiseEvent record_in(Events& events) {
 
 }  // namespace
 
-size_t LocalMemory::transfer(memory::Direction direction, std::span<const iovec> local,
+size_t LocalMemory::transfer(dma::Direction direction, std::span<const iovec> local,
                              std::span<const iovec> remote) {
     size_t moved = 0;
     auto ours = local.begin();
@@ -53,7 +53,7 @@ size_t LocalMemory::transfer(memory::Direction direction, std::span<const iovec>
             const auto address = reinterpret_cast<uint64_t>(theirs);
             if (address < hole_.addr + hole_.length && hole_.addr < address + ours->iov_len)
                 return moved;
-            if (direction == memory::Direction::read) {
+            if (direction == dma::Direction::read) {
                 read_like_the_kernel(static_cast<uint8_t*>(ours->iov_base), theirs, ours->iov_len);
             } else {
                 std::memcpy(theirs, ours->iov_base, ours->iov_len);
@@ -70,11 +70,11 @@ OwnedRing::OwnedRing(uint32_t capacity, uint32_t stride) {
     static_cast<abi::Ring&>(*this) = {reinterpret_cast<uint8_t*>(lines_.data()), layout};
 }
 
-Region::Region(memory::AddressSpace& space, uint32_t key, size_t size, uint32_t access,
-               memory::PdId pd)
+Region::Region(dma::AddressSpace& space, uint32_t key, size_t size, uint32_t access,
+               transport::PdId pd)
     : bytes(size),
       key(key),
-      entry(memory::KeyKind::region, pd, {{&space, address()}, address(), size, access, key}) {}
+      entry(transport::KeyKind::region, pd, {{&space, address()}, address(), size, access, key}) {}
 
 Cq::Cq(uint32_t capacity)
     : ring(capacity, sizeof(abi::Cqe)),
@@ -86,7 +86,7 @@ std::optional<abi::Cqe> Cq::poll() {
     abi::RingHeader& indices = ring.header();
     if (indices.consumed == indices.produced) return std::nullopt;
     const auto entry = wire::load_raw<abi::Cqe>(ring.slot(indices.consumed++));
-    if (entry.flags & abi::kCqeCarriesPayload)
+    if (entry.flags & abi::kCqeInlineScatter)
         std::memcpy(reinterpret_cast<void*>(entry.target.address), entry.payload, entry.byte_len);
     return entry;
 }
@@ -187,7 +187,7 @@ void Endpoint::post(const Work& work) {
             std::ranges::copy(work.sges, reinterpret_cast<ibv_sge*>(end)).out);
     }
     if (work.payload != Work::Payload::in_memory) {
-        wqe.flags |= abi::kSendCarriesPayload;
+        wqe.flags |= abi::kSendInline;
         for (const ibv_sge& sge : work.sges) end = std::ranges::copy(bytes_of(sge), end).out;
     }
     wire::store_raw(sends.slot(index), wqe);
@@ -224,7 +224,7 @@ Node::~Node() {
     }
     for (const Srq& srq : srqs_) tables.srqs.erase(srq.queue.number);
     for (const auto& handle : address_handles_) tables.address_handles.erase(handle.number);
-    for (const memory::Key& window : windows_) tables.keys.erase(window.number);
+    for (const transport::Key& window : windows_) tables.keys.erase(window.number);
     for (const Region& region : regions_) tables.keys.erase(region.entry.number);
     spare_tables.emplace_back(&tables);
 }
@@ -243,19 +243,19 @@ Srq& Node::add_srq() {
     return srq;
 }
 
-Region& Node::add_region(size_t size, uint32_t access, memory::PdId pd) {
+Region& Node::add_region(size_t size, uint32_t access, transport::PdId pd) {
     Region& region = regions_.emplace_back(memory, ++last_number_ << 8, size, access, pd);
     tables.keys.insert(region.entry);
     return region;
 }
 
-uint32_t Node::add_window(memory::KeyKind kind) {
+uint32_t Node::add_window(transport::KeyKind kind) {
     const uint32_t key = ++last_number_ << 8;
-    tables.keys.insert(windows_.emplace_back(kind, kPd, memory::Grant{.key = key}));
+    tables.keys.insert(windows_.emplace_back(kind, kPd, transport::Grant{.key = key}));
     return key;
 }
 
-uint32_t Node::add_address_handle(const Node& to, const Connection& how, memory::PdId pd) {
+uint32_t Node::add_address_handle(const Node& to, const Connection& how, transport::PdId pd) {
     address_handles_.push_back({++last_number_, pd, path_to(to, how)});
     tables.address_handles.insert(address_handles_.back());
     return last_number_;
@@ -286,7 +286,7 @@ std::vector<Frame> Node::turn(Time now, const std::vector<Frame>& arrivals) {
     const auto send = [&](transport::FrameBatch& batch) {
         for (const transport::FrameBatch::Frame& frame : batch.frames())
             if (!frame.withdrawn)
-                sent.emplace_back(frame.draft.frame.begin(), frame.draft.frame.end());
+                sent.emplace_back(frame.outgoing.frame.begin(), frame.outgoing.frame.end());
         batch.clear();
     };
     if (is_shipping()) {
@@ -360,10 +360,11 @@ wire::Packet parse_valid(const Frame& frame) {
 Frame build_frame(const wire::Envelope& envelope, const wire::Headers& headers,
                   wire::Bytes payload) {
     Frame frame(wire::kMaxFrameSize);
-    const wire::Draft draft = wire::HeaderTemplate(envelope).build(frame, headers, payload.size());
-    std::ranges::copy(payload, draft.payload.begin());
-    draft.seal();
-    frame.resize(draft.frame.size());
+    const wire::OutgoingFrame outgoing =
+        wire::HeaderTemplate(envelope).build(frame, headers, payload.size());
+    std::ranges::copy(payload, outgoing.payload.begin());
+    outgoing.append_icrc();
+    frame.resize(outgoing.frame.size());
     return frame;
 }
 

@@ -18,17 +18,17 @@ using Frame = std::vector<uint8_t>;
 using Sges = std::vector<ibv_sge>;
 using Events = std::vector<ibv_event_type>;
 
-inline constexpr memory::PdId kPd{1};
-inline constexpr memory::PdId kOtherPd{2};
+inline constexpr transport::PdId kPd{1};
+inline constexpr transport::PdId kOtherPd{2};
 inline constexpr uint32_t kQkey = 0x11111111;
 inline constexpr uint32_t kAllAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
                                        IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
                                        IBV_ACCESS_MW_BIND;
 
 // This process's memory, less one range that counts as unmapped.
-class LocalMemory final : public memory::AddressSpace {
+class LocalMemory final : public dma::AddressSpace {
 public:
-    size_t transfer(memory::Direction direction, std::span<const iovec> local,
+    size_t transfer(dma::Direction direction, std::span<const iovec> local,
                     std::span<const iovec> remote) override;
     void unmap(const ibv_sge& range) { hole_ = range; }
 
@@ -48,8 +48,8 @@ private:
 };
 
 struct Region {
-    Region(memory::AddressSpace& space, uint32_t key, size_t size, uint32_t access,
-           memory::PdId pd);
+    Region(dma::AddressSpace& space, uint32_t key, size_t size, uint32_t access,
+           transport::PdId pd);
 
     uint64_t address(size_t offset = 0) const {
         return reinterpret_cast<uint64_t>(bytes.data()) + offset;
@@ -58,7 +58,7 @@ struct Region {
 
     Frame bytes;
     const uint32_t key;
-    memory::Key entry;
+    transport::Key entry;
 };
 
 inline wire::MutableBytes bytes_of(const ibv_sge& sge) {
@@ -180,9 +180,10 @@ public:
 
     Endpoint& add_qp(const QpOptions& options = {});
     Srq& add_srq();
-    Region& add_region(size_t size, uint32_t access = kAllAccess, memory::PdId pd = kPd);
-    uint32_t add_window(memory::KeyKind kind);
-    uint32_t add_address_handle(const Node& to, const Connection& how = {}, memory::PdId pd = kPd);
+    Region& add_region(size_t size, uint32_t access = kAllAccess, transport::PdId pd = kPd);
+    uint32_t add_window(transport::KeyKind kind);
+    uint32_t add_address_handle(const Node& to, const Connection& how = {},
+                                transport::PdId pd = kPd);
     addressing::Path path_to(const Node& to, const Connection& how = {}) const;
     uint64_t count(transport::Counter counter) { return engine.environment().counters[counter]; }
 
@@ -207,7 +208,7 @@ private:
     std::unique_ptr<uint8_t[]> frame_memory_;
     uint32_t last_number_;
     std::deque<Region> regions_;
-    std::deque<memory::Key> windows_;
+    std::deque<transport::Key> windows_;
     std::deque<transport::AddressHandle> address_handles_;
     std::deque<Srq> srqs_;
     std::deque<Endpoint> endpoints_;

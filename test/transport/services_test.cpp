@@ -293,7 +293,7 @@ TEST_CASE_METHOD(Pair, "XRC delivers to the SRQ that each request names, within 
 
 TEST_CASE_METHOD(Pair, "A window of type 2 grants access until it is invalidated") {
     connect(a, b);
-    const uint32_t key = right.add_window(memory::KeyKind::window_2) | 5;
+    const uint32_t key = right.add_window(transport::KeyKind::window_2) | 5;
     const Work bind{
         .opcode = IBV_WR_BIND_MW,
         .immediate = key,
@@ -339,8 +339,8 @@ TEST_CASE_METHOD(Pair, "A READ of 2 GiB starves no other QP, and outruns no earl
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     REQUIRE(zeroes != MAP_FAILED);
     const ibv_sge all{reinterpret_cast<uint64_t>(zeroes), wire::kMaxMessage, 0x99900};
-    memory::Key key(memory::KeyKind::region, kPd,
-                    {{nullptr, all.addr}, all.addr, all.length, kAllAccess, all.lkey});
+    transport::Key key(transport::KeyKind::region, kPd,
+                       {{nullptr, all.addr}, all.addr, all.length, kAllAccess, all.lkey});
     for (Node* node : {&left, &right}) node->tables.keys.insert(key);
 
     // At this MTU it takes half of all PSNs.

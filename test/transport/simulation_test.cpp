@@ -3,8 +3,8 @@
 
 #include <cstdlib>
 
+#include "fabric/bottleneck.hpp"
 #include "transport/pair.hpp"
-#include "wire/bottleneck.hpp"
 #include "wire/ecn.hpp"
 
 namespace uroce::test {
@@ -52,7 +52,7 @@ Incast run_incast(uint64_t bits_per_second, Duration span, bool congestion_contr
         for (uint32_t posted = 0; posted < kDepth; ++posted) sender.endpoint.post(sender.write);
     }
 
-    wire::Bottleneck port({bits_per_second});
+    fabric::Bottleneck port({bits_per_second});
     network.link = [&](Frame& frame, const wire::Packet& packet) -> std::vector<Duration> {
         if (packet.envelope.ethernet.destination.bytes[5] != sink.number)
             return {Network::kLatency};

@@ -6,7 +6,6 @@
 #include "support/catch.hpp"
 #include "support/pcap.hpp"
 #include "support/rig.hpp"
-#include "wire/bottleneck.hpp"
 #include "wire/ecn.hpp"
 #include "wire/icrc.hpp"
 
@@ -189,21 +188,6 @@ TEST_CASE("Numbers follow the specification's tables") {
     CHECK(flow_label_from_qpns(Qpn{0x123456}, Qpn{0xabcdef}) == 0xac3e3);
     CHECK(Gid::link_local(*Mac::parse("00:50:56:a7:7d:03")).to_string() ==
           "fe80::250:56ff:fea7:7d03");
-}
-
-TEST_CASE("A bottleneck delays, then marks, then drops") {
-    Bottleneck port({.bits_per_second = 8'000'000'000,
-                     .queue_bytes = 10000,
-                     .mark_from = 2000,
-                     .mark_all_from = 3000});
-    const Time start(1s);
-    for (int queued = 0; queued < 10; ++queued) {
-        const auto passage = port.admit(start, 1000).value();
-        CHECK(passage.release == start + (queued + 1) * 1us);
-        CHECK(passage.congested == (queued >= 3));
-    }
-    CHECK(!port.admit(start, 1));
-    CHECK(port.admit(start + 1s, 1000)->release == start + 1s + 1us);
 }
 
 TEST_CASE("A rate limit admits a burst, then one event each interval") {

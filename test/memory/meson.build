@@ -1,2 +1,0 @@
-test('memory', executable('memory-test', 'memory_test.cpp', 'pin_test.cpp', dependencies: [testing, rig],
-    override_options: test_options))
