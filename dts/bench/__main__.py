@@ -1,20 +1,23 @@
 """Measures uroce and its peers in one run. It fails if a row fails to run, not if one is slow."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import Callable, Iterator, Mapping, TypeVar
 
 from framework.lab import Lab
 from framework.tree import CHECKOUT, Tree
 
 from . import beds, report
-from .session import Result, Session
+from .session import Comparison, Result, Session
 from .table import GROUPS, Row
 
 _ROLES = ("server", "client")
+Outcome = TypeVar("Outcome", Result, Comparison)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,6 +33,8 @@ def parse_arguments() -> argparse.Namespace:
                         help="rewrite the table and the plot of docs/performance.md")
     parser.add_argument("--build", type=Path, default=CHECKOUT / "build",
                         help="a Meson build directory, set up with -Dtests=true")
+    parser.add_argument("--against", type=Path, metavar="BUILD",
+                        help="compare with another such build of uroce, in place of the peers")
     hosts = parser.add_argument_group("between two hosts, with any RoCE device at either end")
     hosts.add_argument("--address", help="the server's IP address; turns this mode on")
     hosts.add_argument("--verbs-check", default="verbs-check", metavar="PATH",
@@ -52,6 +57,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--rounds and --seconds must be positive")
     if options.write_docs and (options.only or options.address):
         parser.error("--write-docs needs the whole table")
+    if options.against and (options.write_docs or options.address):
+        parser.error("--against goes with neither --write-docs nor --address")
+    if options.against and not (options.against / "dts/programs").is_dir():
+        parser.error(f"--against: {options.against} is not a build folder with -Dtests=true")
     return options
 
 
@@ -70,18 +79,33 @@ def choose_rows(options: argparse.Namespace) -> dict[str, list[Row]]:
     return {name: rows for name, rows in chosen.items() if rows}
 
 
-def measure(session: Session, chosen: dict[str, list[Row]]) -> dict[str, list[Result]]:
+def measure(run: Callable[[list[Row]], list[Outcome]], columns: Mapping[str, int],
+            chosen: dict[str, list[Row]]) -> dict[str, list[Outcome]]:
+    """Prints each group as it ends. Exits after the last if any row failed."""
     print(report.hardware())
-    print(report.text_line(report.HEADINGS))
+    print(report.text_line(columns))
     groups = {}
     for name, rows in chosen.items():
         print(f"-- {name}", flush=True)
-        groups[name] = session.run(rows)
+        groups[name] = run(rows)
         for result in groups[name]:
-            print(report.text_line(report.cells(result)), flush=True)
+            print(report.text_line(columns, report.cells(result)), flush=True)
             for error in result.errors:
                 print(error, file=sys.stderr)
+    verdicts = [result.verdict for results in groups.values() for result in results]
+    print(", ".join(f"{verdicts.count(word)} {word}" for word in sorted(set(verdicts) - {""})))
+    if "FAILED" in verdicts:
+        sys.exit(1)
     return groups
+
+
+@contextlib.contextmanager
+def staged(build: Path) -> Iterator[Tree]:
+    with tempfile.TemporaryDirectory(prefix="dts-tree-", dir="/tmp") as stage:
+        os.chmod(stage, 0o755)
+        tree = Tree(build, Path(stage))
+        tree.program("verbs-check")
+        yield tree
 
 
 def main() -> None:
@@ -94,18 +118,15 @@ def main() -> None:
         return
     # The programs run as an ordinary user, who has to read what root writes here.
     os.umask(0o022)
-    with tempfile.TemporaryDirectory(prefix="dts-tree-", dir="/tmp") as stage:
-        os.chmod(stage, 0o755)
-        tree = Tree(options.build, Path(stage))
-        tree.program("verbs-check")
+    with staged(options.build) as tree:
         session = Session(tree, options.rounds, options.seconds, options.verbs_check,
                           {beds.DEFAULT: two_hosts(options)} if options.address else {})
-        groups = measure(session, chosen)
-    results = [result for results in groups.values() for result in results]
-    verdicts = [result.verdict for result in results]
-    print(", ".join(f"{verdicts.count(word)} {word}" for word in sorted(set(verdicts) - {""})))
-    if any(result.failed for result in results):
-        sys.exit(1)
+        if options.against:
+            with staged(options.against) as other:
+                measure(lambda rows: session.compare(rows, other), report.COMPARISON_COLUMNS,
+                        chosen)
+            return
+        groups = measure(session.run, report.RESULT_COLUMNS, chosen)
     if options.write_docs:
         report.write_docs(options.write_docs, groups, session)
 

@@ -37,6 +37,12 @@ class Row:
     def more_is_better(self) -> bool:
         return self.unit in _RATES
 
+    def ratio(self, ours: Optional[float], theirs: Optional[float]) -> Optional[float]:
+        """How many times better the first figure is."""
+        if not ours or not theirs:
+            return None
+        return ours / theirs if self.more_is_better else theirs / ours
+
     @property
     def probes(self) -> list[Probe]:
         return [figure.probe for figure in (self.peer, self.ours) if figure]
