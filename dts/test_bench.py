@@ -13,8 +13,8 @@ from bench.beds import Bed, wired_hosts
 from bench.probes import Probe
 from bench.session import Comparison, Result, Session
 from bench.table import GROUPS, Figure, Row
-from framework.host import PYTHON
 from framework.tree import CHECKOUT, Tree
+from framework.workspace import PYTHON
 
 ROWS = {f"{group.name}: {row.case}": row for group in GROUPS for row in group.rows}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from framework.host import PYTHON
 from framework.process import wait_until
+from framework.workspace import PYTHON
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
 PRIVATE = ["--fault", "drop,rate=0"]

@@ -8,12 +8,12 @@ import subprocess
 
 import pytest
 
-from framework.host import PYTHON
 from framework.lab import CACHE, Unavailable, require
 from framework.process import wait_until
 from framework.rdma_cm import run_rping
 from framework.runner import run_pair
 from framework.uroce import Uroce
+from framework.workspace import PYTHON
 
 # Why the stock library may keep an export, as NAME@VERSION.
 SAFE = {

@@ -5,11 +5,11 @@ import shlex
 
 import pytest
 
-from framework.host import PYTHON
 from framework.lab import require
 from framework.manual import blocks, workflow_steps
 from framework.runner import start_pair, wait_pair
 from framework.tree import CHECKOUT
+from framework.workspace import PYTHON
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 REFERENCE = (CHECKOUT / "docs/commands.md").read_text()

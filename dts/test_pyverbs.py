@@ -5,8 +5,8 @@ import gzip
 import re
 from pathlib import Path
 
-from framework.host import PYTHON
 from framework.lab import CACHE, Unavailable
+from framework.workspace import PYTHON
 
 SUITE = "usr/share/doc/rdma-core/tests"
 VENDOR_MODULES = ("test_mlx5_", "test_efa", "test_cuda")

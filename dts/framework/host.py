@@ -5,16 +5,12 @@ import os
 import signal
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Optional, Sequence
+from typing import Optional, Sequence
 
 from .machine import Machine
 from .process import TIMEOUT, Argument, Command, LocalProcess, Process, wait_until, words
 from .runner import Environment
-
-if TYPE_CHECKING:
-    from .lab import Lab
-
-PYTHON = "/usr/bin/python3"
+from .workspace import PYTHON, Workspace
 
 # Without duplicate address detection an IPv6 address works as soon as it is added.
 _SET_UP = """mount -t sysfs sysfs /sys
@@ -30,7 +26,7 @@ socket.send_fds(socket.socket(fileno=channel), [b"s"], [made.fileno()])"""
 class Host(Machine):
     """Commands run as an ordinary user with no capability, or with `root` as in `unshare -Urn`."""
 
-    def __init__(self, lab: "Lab") -> None:
+    def __init__(self, lab: Workspace) -> None:
         super().__init__(lab)
         self.pid = lab.hold(lab.as_root + ["unshare", "--net", "--mount"], _SET_UP)
         # Put before a command, it leads from the test to root on this host.

@@ -1,18 +1,16 @@
 """A place with a network stack of its own: a namespace or a guest."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Optional
+from typing import Optional
 
 from .process import Argument, Command, Process, words
 from .runner import Environment, Runner
 from .uroce import Daemon, Uroce, small_eal
-
-if TYPE_CHECKING:
-    from .lab import Lab
+from .workspace import Workspace
 
 
 class Machine(Runner):
-    def __init__(self, lab: "Lab") -> None:
+    def __init__(self, lab: Workspace) -> None:
         self.lab = lab
 
     def ip(self, command: Command) -> Process:
