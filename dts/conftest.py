@@ -17,6 +17,9 @@ from framework.lab import Lab, Unavailable
 from framework.soft_roce import SoftRoce
 from framework.tree import CHECKOUT, Tree
 
+# .ci/run sets this, so that a test cannot pass by not running.
+NO_SKIPS = os.environ.get("UROCE_NO_SKIPS") == "1"
+
 _open_labs = []
 
 
@@ -52,6 +55,17 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (groups.get(item) != "session", item not in groups))
 
 
+def _fail_if_skipped(report):
+    if NO_SKIPS and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        report.outcome, report.longrepr = "failed", f"UROCE_NO_SKIPS forbids this. {reason}"
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report():
+    _fail_if_skipped((yield).get_result())
+
+
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item, call):
     """Turns Unavailable into a skip, and adds the programs' output to a failure."""
@@ -59,6 +73,7 @@ def pytest_runtest_makereport(item, call):
         reason = str(call.excinfo.value)
         call.excinfo = pytest.CallInfo.from_call(lambda: pytest.skip(reason), call.when).excinfo
     report = (yield).get_result()
+    _fail_if_skipped(report)
     if report.failed:
         report.sections += [("Programs", lab.report()) for lab in _open_labs]
 

@@ -1,11 +1,55 @@
 """The harness itself, and its checker on a device that is not ours."""
 
+import ast
+import graphlib
+import os
+import subprocess
+
 import pytest
 from scapy.layers.l2 import Dot1Q, Ether
 
 from framework.frames import Wire
 from framework.lab import Lab
 from framework.runner import run_pair
+from framework.tree import CHECKOUT
+from framework.workspace import PYTHON
+
+
+def siblings_imported(source):
+    """By every import statement, also one inside a function or a condition."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.rpartition(".")[2] for alias in node.names if "." in alias.name)
+        elif isinstance(node, ast.ImportFrom) and node.module in (None, "framework", "bench"):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (node.level or "." in node.module):
+            yield node.module.rpartition(".")[2]
+
+
+@pytest.mark.parametrize("package, lower, upper", [("framework", "machine", "lab"),
+                                                   ("bench", "probes", "session")])
+def test_no_modules_import_each_other_in_a_circle(package, lower, upper):
+    imports = {path.stem: set(siblings_imported(path.read_text()))
+               for path in (CHECKOUT / "dts" / package).glob("*.py")}
+    graphlib.TopologicalSorter(imports).prepare()
+    imports[lower] |= set(siblings_imported(f"def late():\n from .{upper} import Anything"))
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(imports).prepare()
+
+
+@pytest.mark.parametrize("no_skips", ["", "1"])
+@pytest.mark.parametrize("source", [
+    "def test(): require('a-missing-program')",
+    "@pytest.mark.skipif(True, reason='a-missing-program')\ndef test(): pass",
+    "pytest.skip('a-missing-program', allow_module_level=True)"], ids=["call", "mark", "module"])
+def test_something_missing_is_a_skip_except_in_ci(tmp_path, source, no_skips):
+    (tmp_path / "test_it.py").write_text(f"import pytest; from framework.lab import *\n{source}")
+    (tmp_path / "test_other.py").write_text("def test(): pass")
+    done = subprocess.run(
+        [PYTHON, "-m", "pytest", "-p", "conftest", "-ra"], cwd=tmp_path, capture_output=True,
+        env={**os.environ, "PYTHONPATH": str(CHECKOUT / "dts"), "UROCE_NO_SKIPS": no_skips})
+    assert b"a-missing-program" in done.stdout
+    assert (done.returncode == 0) == (b"1 skipped" in done.stdout) == (not no_skips)
 
 
 def test_commands_run_without_privilege_on_a_host_of_their_own(host):

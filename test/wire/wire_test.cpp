@@ -118,7 +118,7 @@ TEST_CASE("Every frame from Soft-RoCE parses, verifies and is built again byte f
 TEST_CASE("Frames from hardware parse and verify") {
     const char* folder = std::getenv("UROCE_REFERENCE_FRAMES");
     if (!folder) {
-        WARN("skipped: UROCE_REFERENCE_FRAMES names no folder of captures");
+        WARN("this runs only when UROCE_REFERENCE_FRAMES names a folder of captures");
         return;
     }
     CHECK(each_frame(folder, [](const Frame& frame) {
