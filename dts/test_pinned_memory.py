@@ -76,7 +76,7 @@ def test_a_live_region_is_never_declared_lost(run, allocator):
 
 
 @cases("""poll-after-munmap raw-poll-after-munmap poll-after-mprotect poll-after-mremap
-          poll-after-dereg poll-after-dereg-munmap never-polled""")
+          poll-after-dereg poll-after-dereg-hole poll-after-dereg-munmap never-polled""")
 def test_a_small_receive_lands_at_its_poll_or_never(run):
     run()
 

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "base/best_effort.hpp"
 #include "control/commands.hpp"
 #include "control/objects.hpp"
 #include "control/queue_sizes.hpp"
-#include "transport/best_effort.hpp"
 
 namespace uroce::control {
 namespace {
@@ -19,7 +19,7 @@ std::vector<abi::Ring> views_of(const std::vector<SharedRing>& rings) {
 }
 
 transport::RaiseEvent raise_on(EventSource& source) {
-    return [&source](ibv_event_type event) { transport::best_effort([&] { source.post(event); }); };
+    return [&source](ibv_event_type event) { best_effort([&] { source.post(event); }); };
 }
 
 std::shared_ptr<XrcDomain> open_domain(Context& context, Fd file, int flags) {
@@ -58,7 +58,7 @@ Cq::Cq(Context& context, const abi::CreateCq& request)
       rings_(make_rings(depth_)),
       header_(context.arena, sizeof(abi::CqHeader)),
       queue_(*reinterpret_cast<abi::CqHeader*>(header_.data()), views_of(rings_), depth_,
-             channel_ ? [this] { transport::best_effort([&] { completion_events_->post(0); }); }
+             channel_ ? [this] { best_effort([&] { completion_events_->post(0); }); }
                       : std::function<void()>(),
              raise_on(async_events_), [&context](abi::Blame blame, std::string text) {
                  context.device.services.explanations.add(context.owner, blame, std::move(text));

@@ -1,9 +1,9 @@
 #include "control/queue_pair.hpp"
 
+#include "base/best_effort.hpp"
 #include "base/text.hpp"
 #include "control/commands.hpp"
 #include "control/objects.hpp"
-#include "transport/best_effort.hpp"
 #include "transport/qp_transitions.hpp"
 
 namespace uroce::control {
@@ -72,8 +72,7 @@ transport::QpSetup QueuePair::completed(transport::QpSetup setup) {
 }
 
 void QueuePair::raise(ibv_event_type event) const {
-    for (const Listener& listener : listeners_)
-        transport::best_effort([&] { listener.events->post(event); });
+    for (const Listener& listener : listeners_) best_effort([&] { listener.events->post(event); });
 }
 
 void QueuePair::explain(abi::Blame blame, const std::string& text) const {

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <shared_mutex>
 
+#include "base/best_effort.hpp"
 #include "base/pages.hpp"
 #include "dma/pin_table.hpp"
 
@@ -77,7 +78,8 @@ size_t Pin::transfer_piece(Direction direction, uint64_t address, std::span<uint
         return false;
     });
     if (moved > 0 || direction == Direction::read || may_be_there || !space.exists()) return moved;
-    if (!explained_.exchange(true)) setup_.explain_discard(address);
+    if (!explained_.exchange(true))
+        explained_ = best_effort([&] { setup_.explain_discard(address); });
     return size;
 }
 
@@ -93,6 +95,12 @@ bool Pin::has_pages_in(Interval pages) const {
     return std::ranges::any_of(extents_, [&](const auto& entry) {
         const Extent& extent = entry.second;
         return !(Interval{extent.address, extent.address + extent.length} & pages).empty();
+    });
+}
+
+bool Pin::has_pages_in_place() const {
+    return !is_changed_ || std::ranges::any_of(extents_, [](const auto& entry) {
+        return entry.first == entry.second.address;
     });
 }
 
@@ -120,8 +128,8 @@ void Pin::relocate(Interval pages, std::optional<uint64_t> to) {
             const uint64_t address = *to + (hit.from - pages.from);
             keep(hit, address);
             bounds_ = bounds_ | Interval{address, address + hit.size()};
+            has_moved_ = true;
         }
-        (to ? has_moved_ : has_lost_) = true;
         at = extents_.erase(at);
     }
     extents_.merge(parts);

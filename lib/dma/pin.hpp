@@ -72,6 +72,8 @@ private:
     size_t transfer_piece(Direction direction, uint64_t address, std::span<uint8_t> bytes);
     void note_change();
     bool has_pages_in(Interval pages) const;
+    // Whether any is still at the address that it was registered at.
+    bool has_pages_in_place() const;
     // Those of the pages that are now in this interval go to `to`, or are lost.
     void relocate(Interval pages, std::optional<uint64_t> to);
     bool is_shared() const { return setup_.mappings.empty(); }
@@ -83,7 +85,6 @@ private:
     // The table's lock guards the rest.
     bool is_changed_ = false;
     bool has_moved_ = false;
-    bool has_lost_ = false;
     // By the address at registration. Filled in at the first change.
     std::map<uint64_t, Extent> extents_;
     Interval bounds_;  // of where its pages are, or were last

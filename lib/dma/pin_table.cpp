@@ -78,8 +78,9 @@ void PinTable::remove(Pin& pin) {
     pins_.extract(pin.bounds_, &pin);
     --pin_count_;
     for (Change& change : changes_) std::erase(change.pins, &pin);
-    // Otherwise it stays `changed`, and a completion that is polled later lands nowhere.
-    if (!pin.has_moved_ && !pin.has_lost_)
+    // A completion that is polled later then lands at its address, as with mlx5. If no page is left
+    // there, the state stays `changed`, and it lands nowhere.
+    if (pin.has_pages_in_place())
         pin.setup_.status.region(pin.setup_.region_number) = abi::RegionState::absent;
 }
 
@@ -220,7 +221,7 @@ void PinTable::relocate(Pin& pin, Interval pages, std::optional<uint64_t> to) {
     } catch (const std::bad_alloc&) {
         // With no memory to say which pages are left, none can be trusted.
         pin.extents_.clear();
-        pin.is_changed_ = pin.has_lost_ = true;
+        pin.is_changed_ = true;
     }
     if (to) pin.serial_ = ++last_serial_;
     node.value() = {pin.bounds_.from, pin.bounds_.to, &pin};

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "transport/best_effort.hpp"
+#include "base/best_effort.hpp"
 
 namespace uroce::transport {
 

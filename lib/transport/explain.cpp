@@ -5,7 +5,7 @@
 #include <array>
 #include <utility>
 
-#include "transport/best_effort.hpp"
+#include "base/best_effort.hpp"
 #include "transport/qp_transitions.hpp"
 
 namespace uroce::transport::explain {

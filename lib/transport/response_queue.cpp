@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "transport/best_effort.hpp"
+#include "base/best_effort.hpp"
 #include "transport/explain.hpp"
 
 namespace uroce::transport {

@@ -7,7 +7,7 @@
 #include <chrono>
 #include <utility>
 
-#include "transport/best_effort.hpp"
+#include "base/best_effort.hpp"
 
 namespace uroce::worker {
 namespace {
@@ -112,7 +112,7 @@ void Capture::append(Reader& reader, unsigned device, Direction direction, wire:
     constexpr size_t kMostOverhead = 128;
     const size_t end = reader.buffer.size() + frame.size() + comment.size() + kMostOverhead;
     if (reader.buffer.size() - reader.written > kMostBuffered ||
-        !transport::best_effort([&] { reader.buffer.reserve(end); })) {
+        !best_effort([&] { reader.buffer.reserve(end); })) {
         ++reader.lost_since_last;
         ++lost_;
         return;

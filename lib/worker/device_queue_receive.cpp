@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/best_effort.hpp"
 #include "base/error.hpp"
-#include "transport/best_effort.hpp"
 #include "wire/icrc.hpp"
 #include "worker/device_queue.hpp"
 #include "worker/drops.hpp"
@@ -15,7 +15,6 @@
 namespace uroce::worker {
 namespace {
 
-using transport::best_effort;
 using transport::Counter;
 
 Counter counter_of(addressing::Verdict verdict) {

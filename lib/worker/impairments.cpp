@@ -8,7 +8,6 @@
 namespace uroce::worker {
 
 using fault::Action;
-using transport::best_effort;
 using transport::Counter;
 
 Impairments::~Impairments() {

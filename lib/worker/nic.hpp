@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "addressing/receive_filter.hpp"
+#include "base/best_effort.hpp"
 #include "fault/injector.hpp"
-#include "transport/best_effort.hpp"
 #include "transport/environment.hpp"
 #include "worker/capture.hpp"
 #include "worker/frames.hpp"
@@ -46,7 +46,7 @@ struct Nic {
     FrameRing other_frames{256};
 
     void record(Capture::Direction direction, wire::Bytes frame, std::string_view comment) const {
-        transport::best_effort([&] { capture.record(index, direction, frame, comment); });
+        best_effort([&] { capture.record(index, direction, frame, comment); });
     }
 };
 

@@ -55,9 +55,14 @@ struct Program final : Client {
     Pin& pin(Interval pages) {
         watched_range = watched_range | pages;
         Pin& made = pins.emplace_back(table, Pin::Setup{space, pages, pages, false, *status, 0,
-                                                        [this](uint64_t) { ++discards; }});
+                                                        [this](uint64_t) { explain(); }});
         made.publish_state();
         return made;
+    }
+
+    void explain() {
+        if (lacks_memory) throw std::bad_alloc();
+        ++discards;
     }
 
     // As the shim's wrappers do, around `action`.
@@ -88,6 +93,7 @@ struct Program final : Client {
     std::list<Pin> pins;
     Interval watched_range;
     unsigned discards = 0;
+    bool lacks_memory = false;
     bool failed = false;
     std::jthread reader;
 };
@@ -193,6 +199,31 @@ TEST_CASE("A copy waits for a change that is under way") {
     worker.join();
     CHECK(pages[0] == 0);
     CHECK(pages[kPage] == 7);
+}
+
+TEST_CASE("With no memory to explain a discarded write, the next one is explained") {
+    Program program(false);
+    uint8_t* page = map_pages(1);
+    const Interval pages = interval_of(page, 1);
+    Pin& pin = program.pin(pages);
+    program.change(pages, 0, page, [&] { map_pages(1, page); });
+    uint8_t byte = 7;
+    for (const bool lacks_memory : {true, false, false}) {
+        program.lacks_memory = lacks_memory;
+        CHECK(program.copy(Direction::write, pin, pages.from, {&byte, 1}));
+        CHECK(program.discards == !lacks_memory);
+    }
+}
+
+TEST_CASE("After deregistration the shim may copy, unless every page had gone") {
+    const size_t lost = GENERATE(1, 2);
+    Program program(false);
+    uint8_t* pages = map_pages(2);
+    program.pin(interval_of(pages, 2));
+    program.change(interval_of(pages, lost), 0, pages, [&] { map_pages(lost, pages); });
+    program.pins.clear();
+    CHECK(program.status->region(0) ==
+          (lost == 2 ? abi::RegionState::changed : abi::RegionState::absent));
 }
 
 TEST_CASE("An interval set finds what a search of every interval finds") {

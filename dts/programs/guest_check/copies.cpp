@@ -65,6 +65,15 @@ void polled_after_dereg() {
     REQUIRE(holds(unpolled.inbox, unpolled.message));
 }
 
+// The page that goes is not the message's.
+void polled_after_dereg_with_a_hole() {
+    Unpolled unpolled;
+    unmap(unpolled.inbox + kPage, kPage);
+    unpolled.region.reset();
+    unpolled.poll();
+    REQUIRE(holds(unpolled.inbox, unpolled.message));
+}
+
 void polled_after_dereg_and_munmap() {
     Unpolled unpolled;
     unpolled.region.reset();
@@ -194,6 +203,7 @@ Table copy_cases() {
         {"poll-after-mprotect", polled_after_mprotect},
         {"poll-after-mremap", polled_after_mremap},
         {"poll-after-dereg", polled_after_dereg},
+        {"poll-after-dereg-hole", polled_after_dereg_with_a_hole},
         {"poll-after-dereg-munmap", polled_after_dereg_and_munmap},
         {"never-polled", never_polled},
         {"lands-on-arrival", lands_on_arrival},

@@ -2,7 +2,7 @@
 
 #include <new>
 
-namespace uroce::transport {
+namespace uroce {
 
 // Moving messages allocates nothing, but explanations, events, captures and fault rules do. On a
 // worker each goes through here, so that a lack of memory costs that one thing and not the daemon.
@@ -17,4 +17,4 @@ bool best_effort(const Action& action) {
     }
 }
 
-}  // namespace uroce::transport
+}  // namespace uroce
