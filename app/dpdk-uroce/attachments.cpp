@@ -13,7 +13,7 @@ namespace {
 
 using addressing::Settings;
 
-control::Attachment to_switch(const config::Device& device, uint8_t index,
+objects::Attachment to_switch(const config::Device& device, uint8_t index,
                               std::unique_ptr<worker::Port> port) {
     const Settings bare{.mac = {{0x02, 0x75, 0x72, 0, 0, static_cast<uint8_t>(index + 1)}},
                         .mtu = device.mtu.value_or(Settings().mtu)};
@@ -30,14 +30,14 @@ control::Attachment to_switch(const config::Device& device, uint8_t index,
     return {std::move(port), "switch", mirror_host, changes->get()};
 }
 
-control::Attachment to_interface(const config::Device& device, rte_mempool* pool,
+objects::Attachment to_interface(const config::Device& device, rte_mempool* pool,
                                  unsigned workers) {
     const auto interface = std::make_shared<net::Interface>(device.interface);
     return {interface->open_port(pool, workers), "interface " + device.interface,
             [interface] { return interface->settings(); }, interface->descriptor()};
 }
 
-control::Attachment to_ethdev(const config::Device& device, rte_mempool* pool, unsigned workers) {
+objects::Attachment to_ethdev(const config::Device& device, rte_mempool* pool, unsigned workers) {
     net::OpenedEthdev opened =
         net::open_ethdev(device.port, pool, workers, device.mtu.value_or(Settings().mtu));
     return {std::move(opened.port), std::string(config::without_arguments(device.port)),
@@ -57,12 +57,12 @@ unsigned frames_needed(const config::Config& config, unsigned workers) {
     return frames;
 }
 
-std::vector<control::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
+std::vector<objects::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
                                             unsigned workers) {
     fabric::Switch fabric(pool, workers);
     const fabric::Bottleneck::Settings rate{config.fabric.bits_per_second,
                                             config.fabric.queue_bytes};
-    std::vector<control::Attachment> attachments;
+    std::vector<objects::Attachment> attachments;
     for (const config::Device& device : config.devices) {
         try {
             attachments.push_back(device.on_switch()

@@ -4,14 +4,14 @@
 #include <vector>
 
 #include "config/config.hpp"
-#include "control/device.hpp"
+#include "objects/device.hpp"
 
 namespace uroce::app {
 
 // Enough for every queue to be full at once.
 unsigned frames_needed(const config::Config& config, unsigned workers);
 
-std::vector<control::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
+std::vector<objects::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
                                             unsigned workers);
 
 }  // namespace uroce::app

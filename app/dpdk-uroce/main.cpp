@@ -18,8 +18,8 @@
 #include "abi/socket.hpp"
 #include "attachments.hpp"
 #include "base/text.hpp"
-#include "control/server.hpp"
 #include "options.hpp"
+#include "server/server.hpp"
 #include "telemetry.hpp"
 
 namespace uroce::app {
@@ -155,13 +155,13 @@ int serve(Options options) {
     std::deque<worker::Worker> workers;
     while (workers.size() < count)
         workers.emplace_back(workers.size(), config.idle == config::Idle::poll);
-    control::Services services{pool, workers};
+    objects::Services services{pool, workers};
     std::optional<Duration> linger;
     if (options.linger) linger = std::chrono::seconds(*options.linger);
-    control::Server server(services, config, attach_all(config, pool.get(), count),
-                           {std::move(listener), group, linger, std::move(capture), options.pcap});
+    server::Server server(services, config, attach_all(config, pool.get(), count),
+                          {std::move(listener), group, linger, std::move(capture), options.pcap});
     const Telemetry telemetry(server);
-    const control::EventLoop::Watch stop(
+    const objects::EventLoop::Watch stop(
         services.loop, signals.get(), [&] { services.loop.stop(); }, EPOLLIN | EPOLLET);
 
     if (const Fd ready(options.ready_fd); ready) check(::write(ready.get(), "", 1), "say ready");

@@ -10,13 +10,13 @@ namespace {
 
 // DPDK's callbacks carry no state, and run on a thread of their own.
 std::mutex server_lock;
-control::Server* served = nullptr;
+server::Server* served = nullptr;
 
 int list_devices(const char* /*command*/, const char* /*parameters*/, rte_tel_data* reply) {
     const std::scoped_lock lock(server_lock);
     if (!served) return -1;
     rte_tel_data_start_array(reply, RTE_TEL_STRING_VAL);
-    for (const control::Device& device : served->devices)
+    for (const objects::Device& device : served->devices)
         rte_tel_data_add_array_string(reply, device.name().c_str());
     return 0;
 }
@@ -47,7 +47,7 @@ int read_counters(const char* /*command*/, const char* device, rte_tel_data* rep
 
 }  // namespace
 
-Telemetry::Telemetry(control::Server& server) {
+Telemetry::Telemetry(server::Server& server) {
     const std::scoped_lock lock(server_lock);
     served = &server;
     rte_telemetry_register_cmd("/uroce/list", list_devices, "Returns the devices' names.");

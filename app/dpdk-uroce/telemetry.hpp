@@ -1,13 +1,13 @@
 #pragma once
 
-#include "control/server.hpp"
+#include "server/server.hpp"
 
 namespace uroce::app {
 
 // Answers /uroce/list and /uroce/counters on DPDK's telemetry socket, while it exists.
 class Telemetry {
 public:
-    explicit Telemetry(control::Server& server);
+    explicit Telemetry(server::Server& server);
     Telemetry(const Telemetry&) = delete;
     ~Telemetry();
 };

@@ -99,7 +99,7 @@ Daemon hold_daemon(const Target& target, DaemonOptions& options, abi::Hold reque
 }
 
 // By this the daemon knows the descendants that close their descriptors: see
-// control/descendants.hpp.
+// server/descendants.hpp.
 void mark_descendants(uint64_t mark) {
     rlimit limit{};
     ::getrlimit(RLIMIT_LOCKS, &limit);

@@ -12,13 +12,19 @@
 
 namespace uroce {
 
+// Whether a reason says which call failed. If it does not, the daemon puts the verb before it.
+enum class NamesCall : bool { no, yes };
+
 class Error : public std::runtime_error {
 public:
-    Error(int code, const std::string& reason) : std::runtime_error(reason), code_(code) {}
+    Error(int code, const std::string& reason, NamesCall names_call = NamesCall::no)
+        : std::runtime_error(reason), code_(code), names_call_(names_call) {}
     int code() const { return code_; }
+    bool names_call() const { return names_call_ == NamesCall::yes; }
 
 private:
     int code_;
+    NamesCall names_call_;
 };
 
 // A failure that is no misuse, whatever its code: an injected one, or the answer to a probe.
@@ -30,6 +36,11 @@ public:
 template <class... Args>
 [[noreturn]] void fail(int code, fmt::format_string<Args...> format, Args&&... args) {
     throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+}
+
+template <class... Args>
+[[noreturn]] void fail_naming_call(int code, fmt::format_string<Args...> format, Args&&... args) {
+    throw Error(code, fmt::format(format, std::forward<Args>(args)...), NamesCall::yes);
 }
 
 // Passes on the result of a system call, or throws its errno.

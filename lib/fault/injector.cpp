@@ -130,12 +130,13 @@ void Injector::judge_call(std::string_view verb, std::string_view device) {
     if (!hit) return;
     ++hit->hits;
     throw Blameless(hit->rule.error,
-                    fmt::format("ibv_{} failed by fault rule {}", verb, quote(hit->rule.text)));
+                    fmt::format("ibv_{} failed by fault rule {}", verb, quote(hit->rule.text)),
+                    NamesCall::yes);
 }
 
-Limits Injector::limits(std::string_view device) const {
+abi::Capabilities Injector::limits(std::string_view device) const {
     const std::scoped_lock lock(lock_);
-    Limits limits;
+    abi::Capabilities limits;
     for (const Active& active : rules_)
         if (active.rule.applies_to(device))
             for (const auto& [limit, value] : active.rule.limits) limits.*limit = value;

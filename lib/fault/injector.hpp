@@ -59,7 +59,8 @@ public:
     bool watches_verb(std::string_view verb) const;
     // Throws the rule's error if this call is to fail.
     void judge_call(std::string_view verb, std::string_view device);
-    Limits limits(std::string_view device) const;
+    // The device's capabilities, as `limit` rules have lowered them.
+    abi::Capabilities limits(std::string_view device) const;
 
 private:
     struct Active {

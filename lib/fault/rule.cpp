@@ -113,6 +113,23 @@ std::string parse_verb(std::string_view text) {
                            .first);
 }
 
+constexpr std::pair<std::string_view, abi::Capability> kLimitNames[] = {
+    {"max_qp", &abi::Capabilities::max_qp},
+    {"max_srq", &abi::Capabilities::max_srq},
+    {"max_cq", &abi::Capabilities::max_cq},
+    {"max_pd", &abi::Capabilities::max_pd},
+    {"max_ah", &abi::Capabilities::max_ah},
+    {"max_mr", &abi::Capabilities::max_mr},
+    {"max_mw", &abi::Capabilities::max_mw},
+    {"max_qp_wr", &abi::Capabilities::max_qp_wr},
+    {"max_srq_wr", &abi::Capabilities::max_srq_wr},
+    {"max_cqe", &abi::Capabilities::max_cqe},
+    {"max_sge", &abi::Capabilities::max_sge},
+    {"max_inline_data", &abi::Capabilities::max_inline_data},
+    {"max_qp_rd_atom", &abi::Capabilities::max_qp_rd_atom},
+    {"max_mr_size", &abi::Capabilities::max_mr_size},
+};
+
 enum Scope : uint8_t { kFrames = 1, kCalls = 2, kLimits = 4 };
 
 struct Key {
@@ -146,8 +163,8 @@ void read_setting(Rule& rule, std::string_view setting, std::vector<std::string_
                         : rule.action == Action::fail ? kCalls
                                                       : kFrames;
     if (scope == kLimits && folded(name) != "device") {
-        const Limit limit = look_up(kLimitNames, name, "a limit").second;
-        rule.limits.emplace_back(limit, parse_integer(value, 0, Limits().*limit));
+        const abi::Capability limit = look_up(kLimitNames, name, "a limit").second;
+        rule.limits.emplace_back(limit, parse_integer(value, 0, abi::Capabilities().*limit));
         return;
     }
     std::vector<Word<Key>> keys;

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "abi/capabilities.hpp"
 #include "base/time.hpp"
-#include "fault/limits.hpp"
 #include "wire/address.hpp"
 
 namespace uroce::fault {
@@ -46,7 +46,7 @@ struct Rule {
 
     std::optional<Duration> time;
     int error = 0;
-    std::vector<std::pair<Limit, uint64_t>> limits;
+    std::vector<std::pair<abi::Capability, uint64_t>> limits;
 
     bool applies_to(std::string_view name) const { return device.empty() || device == name; }
     // A qp-error or flap that names no frame happens when the rule is added.

@@ -68,7 +68,8 @@ void Qp::modify(const Modification& change) {
     const ibv_qp_state to =
         check_modify(number, type(), from, change.attributes, change.mask, env.tables.active_mtu);
     if (from == IBV_QPS_SQD && to == IBV_QPS_SQD && !requester_.is_drained())
-        fail(EINVAL, "modify QP {} SQD to SQD: the send queue is still draining", number);
+        fail_naming_call(EINVAL, "modify QP {} SQD to SQD: the send queue is still draining",
+                         number);
     if (change.mask & IBV_QP_PATH_MIG_STATE) check_migration(change);
 
     ibv_qp_attr& attributes = context_.attributes;
@@ -110,7 +111,7 @@ void Qp::modify(const Modification& change) {
 void Qp::check_migration(const Modification& change) const {
     if (change.attributes.path_mig_state != IBV_MIG_MIGRATED && !(change.mask & IBV_QP_ALT_PATH) &&
         !context_.alternate_path.next_hop)
-        fail(EINVAL, "modify QP {}: there is no alternate path to arm", number);
+        fail_naming_call(EINVAL, "modify QP {}: there is no alternate path to arm", number);
 }
 
 ibv_qp_attr Qp::query() {

@@ -144,10 +144,11 @@ ibv_qp_state check_modify(uint32_t qpn, ibv_qp_type type, ibv_qp_state current,
                           const ibv_qp_attr& attributes, uint32_t mask, wire::Mtu active_mtu) {
     const uint32_t state = number_at(attributes, offsetof(ibv_qp_attr, qp_state), sizeof state);
     if ((mask & IBV_QP_STATE) && state > IBV_QPS_ERR)
-        fail(EINVAL, "modify QP {}: {} is not a state", qpn, state);
+        fail_naming_call(EINVAL, "modify QP {}: {} is not a state", qpn, state);
     const ibv_qp_state next = mask & IBV_QP_STATE ? attributes.qp_state : current;
     const auto refuse = [&](const std::string& reason) {
-        fail(EINVAL, "modify QP {} {} to {}: {}", qpn, name_of(current), name_of(next), reason);
+        fail_naming_call(EINVAL, "modify QP {} {} to {}: {}", qpn, name_of(current), name_of(next),
+                         reason);
     };
 
     const std::optional<Transition> transition = find_transition(current, next);

@@ -217,7 +217,7 @@ TEST_CASE("Limits hold for their device until the rules are cleared") {
     CHECK(rules.injector.limits("right").max_sge == 2);
     CHECK(rules.injector.watches_frames());
     rules.injector.clear();
-    CHECK(rules.injector.limits("left").max_qp == Limits().max_qp);
+    CHECK(rules.injector.limits("left").max_qp == abi::Capabilities().max_qp);
     CHECK_FALSE(rules.injector.watches_frames());
 }
 

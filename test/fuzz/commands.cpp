@@ -10,9 +10,9 @@
 #include <thread>
 
 #include "abi/cm_commands.hpp"
-#include "control/context.hpp"
-#include "control/server.hpp"
 #include "input.hpp"
+#include "objects/context.hpp"
+#include "server/server.hpp"
 
 using namespace uroce;
 using namespace uroce::test;
@@ -65,8 +65,8 @@ private:
         while (workers.size() < 2) workers.emplace_back(workers.size(), false);
         return workers;
     }
-    static std::vector<control::Attachment> one_port() {
-        std::vector<control::Attachment> ports;
+    static std::vector<objects::Attachment> one_port() {
+        std::vector<objects::Attachment> ports;
         ports.push_back({std::make_unique<Nowhere>(), "nowhere",
                          [] { return addressing::Settings{.mac = kMac}; }});
         return ports;
@@ -74,10 +74,10 @@ private:
 
     const worker::FramePool pool_{4096};
     std::deque<worker::Worker> workers_ = two_workers();
-    control::Services services_{pool_, workers_};
+    objects::Services services_{pool_, workers_};
 
 public:
-    control::Server server{services_, {}, one_port(), {abi::listen_on(socket)}};
+    server::Server server{services_, {}, one_port(), {abi::listen_on(socket)}};
 
 private:
     std::vector<std::jthread> threads_;
@@ -304,7 +304,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         }
     }
     // libFuzzer's timeout reports a session that never ends.
-    control::Server& server = daemon.server;
+    server::Server& server = daemon.server;
     while (!daemon.holds(
         [&] { return server.sessions.size() == 1 && server.cm->census().channels == 0; })) {
     }

@@ -10,7 +10,7 @@ fuzz_targets = {
     'transport': fuzz_rig,
     'cm': cm,
     'neighbors': addressing,
-    'commands': [control, dpdk, threads],
+    'commands': [server, dpdk, threads],
 }
 foreach name, needs : fuzz_targets
     executable('fuzz-' + name, name + '.cpp', dependencies: needs, link_args: '-fsanitize=fuzzer')
