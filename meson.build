@@ -34,6 +34,7 @@ python = find_program('python3')
 # Each folder may use only those before it.
 layers = [
     'lib/base',
+    'lib/sched',
     'lib/wire',
     'lib/abi',
     'lib/addressing',

@@ -19,6 +19,7 @@ rig = declare_dependency(
     dependencies: transport,
 )
 
+subdir('sched')
 subdir('wire')
 subdir('addressing')
 subdir('fault')
