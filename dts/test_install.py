@@ -97,7 +97,7 @@ def test_the_example_builds_with_pkg_config(host, lab, tree):
     shutil.copytree(tree.prefix / "share/doc/uroce/examples", lab.directory / "examples")
     daemon = host.daemon('[[device]]\naddress = {ip = "192.0.2.1/24", vlan = 100, '
                          'mac = "02:00:00:00:01:01"}')
-    process = host.run(["sh", "-ec", *blocks("docs/installing.md", "Direct verbs")],
+    process = host.run(["sh", "-ec", *blocks("docs/addressing.md", "Direct verbs")],
                        env={**daemon.env, "PKG_CONFIG_PATH": f"{tree.prefix}/share/pkgconfig"})
     assert process.stderr == ""
     assert process.stdout.endswith(

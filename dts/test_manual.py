@@ -1,12 +1,13 @@
-"""The README, the command reference, the man pages and completion say what the programs do."""
+"""The README, the manual, the man pages and completion say what the programs do."""
 
+import os
 import re
 import shlex
 
 import pytest
 
 from framework.lab import require
-from framework.manual import blocks, workflow_steps
+from framework.manual import blocks, table_keys, workflow_steps
 from framework.runner import start_pair, wait_pair
 from framework.tree import CHECKOUT
 from framework.workspace import PYTHON
@@ -14,6 +15,11 @@ from framework.workspace import PYTHON
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 REFERENCE = (CHECKOUT / "docs/commands.md").read_text()
 COMMANDS = re.findall(r"^## (.*)", REFERENCE, re.M)
+REFUSED = "rping -c -a 127.0.0.1 -p 9"
+DLOPEN = """from ctypes import *
+count = c_int()
+CDLL("libibverbs.so").ibv_get_device_list(byref(count))
+print("devices:", count.value)"""
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +48,61 @@ def test_readme_ask_why(host):
 
 def test_the_ci_recipes_last_step(host):
     assert "PORT_ACTIVE" in host.run(["sh", "-ec", workflow_steps()[-1]]).stdout
+
+
+def test_the_variables_to_keep_are_those_that_run_sets(host):
+    """Root's run with these options sets them all."""
+    def names(command):
+        return {line.split("=")[0] for line in host.run(command, root=True).stdout.splitlines()}
+
+    added = names("uroce run --strict --device uroce0 -- env") - names("env")
+    assert added == set(table_keys("docs/running.md", "The variables to keep"))
+
+
+def test_three_variables_are_enough(host):
+    command, = blocks("docs/running.md", "The variables to keep")
+    private = host.uroce("--fault", "limit,max_qp=16")
+    assert "PORT_ACTIVE" in private.run(["sh", "-ec", command]).stdout
+    connect = command.replace("ibv_devinfo", REFUSED)
+    assert "RDMA_CM_EVENT_REJECTED" in private.run(["sh", "-c", connect], check=False).output
+
+
+def test_run_works_inside_a_wrapper_that_keeps_nothing(host, tree):
+    assert "uroce0" in host.run(f"env -i {tree.prefix}/bin/uroce run -- ibv_devices").stdout
+
+
+@pytest.mark.parametrize("variables, options, command, sign", [
+    ("LD_PRELOAD", "", REFUSED, "RDMA_CM_EVENT_REJECTED"),
+    ("LD_PRELOAD", "", "ls /sys/class/infiniband", "uroce0"),
+    ("LD_LIBRARY_PATH", "", f"{PYTHON} -c '{DLOPEN}'", "devices: 1"),
+    ("LD_PRELOAD LD_LIBRARY_PATH", "", "ibv_devices", "uroce0"),
+    ("UROCE_SOCKET", "--fault limit,max_qp=16", "ibv_devices", "uroce0"),
+    ("UROCE_RUN", "--explain", REFUSED, "the connection between"),
+    ("UROCE_RUN", "--strict", REFUSED, "left behind"),
+], ids=["cm", "sysfs", "dlopen", "verbs", "socket", "explain", "strict"])
+def test_a_wrapper_that_drops_a_variable(host, variables, options, command, sign):
+    uroce = host.uroce(*options.split())
+    dropping = " ".join(f"--unset={name}" for name in variables.split())
+    assert sign in uroce.run(f"env {command}", check=False).output
+    assert sign not in uroce.run(f"env {dropping} {command}", check=False).output
+
+
+def test_starting_a_daemon_yourself(host):
+    start, use = blocks("docs/daemon.md", "Starting a daemon yourself")
+    cpu = min(os.sched_getaffinity(0))
+    daemon = host.start(start.replace("-l 0", f"-l {cpu}").removesuffix(" &\n"))
+    daemon.wait_for(lambda: host.run("uroce status --socket uroce.sock", check=False).stdout,
+                    "the daemon to answer")
+    assert "PORT_ACTIVE" in host.run(["sh", "-ec", use]).stdout
+    assert len(host.daemon_pids()) == 1
+
+
+@pytest.mark.parametrize("page, devices", [
+    ("configuration.md", ["uroce0", "uroce1"]), ("congestion.md", ["senders", "sink"])])
+def test_the_example_configurations(host, page, devices):
+    text = re.search(r"```toml\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.S)[1]
+    listed = host.uroce("--config", host.lab.write("example.toml", text)).run("ibv_devices")
+    assert re.findall(r"(\w+)\s+[0-9a-f]{16}", listed.stdout) == devices
 
 
 def test_the_readme_lists_every_page():

@@ -6,11 +6,21 @@ import textwrap
 from .tree import CHECKOUT
 
 
-def blocks(page: str, heading: str) -> list[str]:
-    """The indented blocks under one heading of a Markdown page."""
+def _section(page: str, heading: str) -> str:
+    """The text under one heading of a Markdown page, up to the next heading of any level."""
     text = (CHECKOUT / page).read_text(encoding="utf-8")
-    section = "\n" + text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
-    return [textwrap.dedent(block) for block in re.findall(r"(?<=\n\n)(?: {4}.*\n)+", section)]
+    return "\n" + re.split(r"\n##+ ", text.split(f"## {heading}\n")[1])[0]
+
+
+def blocks(page: str, heading: str) -> list[str]:
+    """The indented blocks under one heading."""
+    found = re.findall(r"(?<=\n\n)(?: {4}.*\n)+", _section(page, heading))
+    return [textwrap.dedent(block) for block in found]
+
+
+def table_keys(page: str, heading: str) -> list[str]:
+    """The names in the first column of the tables under one heading."""
+    return re.findall(r"^\| `(\w+)` \|", _section(page, heading), re.M)
 
 
 def workflow_steps() -> list[str]:
