@@ -2,12 +2,15 @@
 // whatever is done twice, late or in the wrong place leaves bytes behind. Order shows in a ledger
 // word that atomics, WRITEs and READs share, and in requests that send on what an earlier READ
 // brings. The programs post and poll through the verbs library's ring code.
+//
+// The network may lose so much that a requester gives up. Then the responder must have executed
+// exactly the packets before its expected PSN, and memory must show those and nothing more.
 #include "transport/simulation.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 #include <random>
-#include <unordered_map>
 
 #include "base/error.hpp"
 #include "transport/program.hpp"
@@ -66,6 +69,13 @@ void wipe(const Sges& sges, size_t size) {
     }
 }
 
+// How many of the first bytes are those of `data`.
+size_t common_prefix(const Sges& sges, wire::Bytes data) {
+    Frame held;
+    for (const ibv_sge& sge : sges) std::ranges::copy(bytes_of(sge), std::back_inserter(held));
+    return std::ranges::mismatch(data, held).in1 - data.begin();
+}
+
 bool is_wiped(const Frame& bytes) {
     return bytes[0] == 0 && std::memcmp(bytes.data(), &bytes[1], bytes.size() - 1) == 0;
 }
@@ -75,7 +85,8 @@ struct Operation {
     ibv_wc_opcode completion{};
     Frame data;  // what it moves, or what an atomic returns
     bool on_ledger = false;
-    bool completed = false;
+    uint64_t ledger_after = 0;
+    bool succeeded = false;
     // A READ lends its buffer to a later request, which then checks and wipes it.
     bool lends = false;
     bool borrows = false;
@@ -85,6 +96,7 @@ struct Operation {
     bool has_immediate() const {
         return work.opcode == IBV_WR_SEND_WITH_IMM || work.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
     }
+    bool brings_bytes() const { return !is_send() && completion != IBV_WC_RDMA_WRITE; }
     bool takes_receive() const { return is_send() || has_immediate(); }
     bool writes_own_target() const { return completion == IBV_WC_RDMA_WRITE && !on_ledger; }
 };
@@ -115,9 +127,19 @@ struct Flow {
     size_t posted = 0;
     size_t completed = 0;
     size_t received = 0;
-    size_t receives_due = 0;
+    bool gave_up = false;
+    bool receives_flushed = false;
+    // Requests and answers that the network has lost: in all, up to the start of this step, and up
+    // to the start of the last step in which a request succeeded.
+    unsigned losses = 0;
+    unsigned losses_before_step = 0;
+    unsigned losses_before_success = 0;
+    unsigned outage_frames_left = 0;
+    bool outage_takes_requests = false;  // as well as answers
+    unsigned answers_lost_in_a_row = 0;
+    unsigned most_answers_lost_in_a_row = 0;
 
-    bool is_done() const { return completed == operations.size() && receives_due == 0; }
+    bool is_done() const { return completed == operations.size(); }
 };
 
 class Simulation {
@@ -134,10 +156,15 @@ private:
     ibv_sge allocate(Side& side, uint32_t size);
     Sges scatter(Side& side, uint32_t size);
     std::vector<Duration> carry(Frame& frame, const wire::Packet& packet);
+    bool loses(const wire::Packet& packet);
 
     void post(Flow& flow);
     void check_send(Flow& flow, const abi::Cqe& entry) const;
+    void check_success(Flow& flow, bool has_completion) const;
     static void check_receive(Flow& flow, const abi::Cqe& entry);
+    void check_completions();
+    void check_end(Flow& flow, Coverage& coverage) const;
+    void check_failed(Flow& flow, const Operation& operation, uint32_t packets_executed) const;
 
     Dice dice_;
     Network network_;
@@ -147,6 +174,7 @@ private:
     std::deque<Program> programs_;
     std::deque<Flow> flows_;
     uint32_t mtu_ = 0;
+    wire::Psn first_psn_;
     bool signal_all_ = dice_.percent(20);
     bool shared_receives_ = false;
     unsigned large_left_ = dice_.percent(3) ? 2 : 0;
@@ -155,8 +183,7 @@ private:
     unsigned reordering_ = dice_.pick({0, 1, 20});
     unsigned marking_ = dice_.pick({0, 0, 0, 10});
     unsigned eagerness_ = dice_.pick({5, 50, 100});  // to post receives
-    std::unordered_map<uint64_t, unsigned> losses_;
-    std::unordered_map<uint64_t, unsigned> lost_in_a_row_;
+    unsigned outages_ = dice_.pick({0, 0, 0, 3});    // each loses a run of frames
 };
 
 Simulation::Simulation(uint64_t seed) : dice_(seed) {
@@ -169,6 +196,7 @@ Simulation::Simulation(uint64_t seed) : dice_(seed) {
         .vlan = wire::VlanId(dice_.pick({0, 100})),
         .network = wire::NetworkType(dice_.below(3))};
     mtu_ = wire::Mtu(how.mtu).bytes();
+    first_psn_ = wire::Psn(how.psn);
     const unsigned pairs = dice_.pick({1, 1, 2});
     const bool with_srq = dice_.percent(30);
     shared_receives_ = with_srq && pairs > 1;
@@ -210,6 +238,7 @@ void Simulation::plan(Flow& flow) {
         } else {
             plan_transfer(flow, operation);
         }
+        operation.ledger_after = flow.ledger_value;
     }
 }
 
@@ -252,7 +281,6 @@ void Simulation::plan_transfer(Flow& flow, Operation& operation) {
     const uint32_t room = (send ? size : 0) + dice_.pick({0, 0, 100});
     flow.unposted_receives.push_back(flow.to.receives.size());
     flow.to.receives.push_back(scatter(flow.to, shared_receives_ ? shared_size : room));
-    ++flow.receives_due;
 }
 
 // One of the last few requests, if that brings bytes back.
@@ -261,8 +289,7 @@ Operation* Simulation::pick_lender(Flow& flow, const Operation& borrower) {
     const size_t distance = 1 + dice_.below(4);
     if (distance > position) return nullptr;
     Operation& earlier = flow.operations[position - distance];
-    const bool brings = !earlier.is_send() && earlier.completion != IBV_WC_RDMA_WRITE;
-    return brings && !earlier.lends ? &earlier : nullptr;
+    return earlier.brings_bytes() && !earlier.lends ? &earlier : nullptr;
 }
 
 void Simulation::plan_on_ledger(Flow& flow, Operation& operation) {
@@ -322,15 +349,7 @@ Sges Simulation::scatter(Side& side, uint32_t size) {
 }
 
 std::vector<Duration> Simulation::carry(Frame& frame, const wire::Packet& packet) {
-    const wire::Headers& headers = packet.headers;
-    // Losing one PSN too often would rightly end the connection. So would losing every answer.
-    const bool is_answer = wire::describe(headers.opcode).is_response();
-    const uint64_t direction = uint64_t{value(headers.destination_qp)} << 1 | is_answer;
-    unsigned& lost_in_a_row = lost_in_a_row_[direction];
-    if (dice_.percent(loss_) && ++losses_[direction << 24 | headers.psn.value()] <= 2 &&
-        (!is_answer || ++lost_in_a_row <= 3))
-        return {};
-    lost_in_a_row = 0;
+    if (loses(packet)) return {};
     if (dice_.percent(marking_)) wire::mark_congestion(frame);
 
     std::vector<Duration> delays{Network::kLatency};
@@ -338,6 +357,30 @@ std::vector<Duration> Simulation::carry(Frame& frame, const wire::Packet& packet
     // Some duplicates come long after their operation has completed.
     if (dice_.percent(duplication_)) delays.push_back(dice_.pick<Duration>({2us, 30us, 100ms}));
     return delays;
+}
+
+bool Simulation::loses(const wire::Packet& packet) {
+    const bool is_answer = wire::describe(packet.headers.opcode).is_response();
+    Flow& flow = *std::ranges::find_if(flows_, [&](const Flow& each) {
+        const Endpoint& to = is_answer ? each.sender : each.receiver;
+        return to.node.number == packet.envelope.ethernet.destination.bytes.back() &&
+               to.qp.number == value(packet.headers.destination_qp);
+    });
+    if (flow.outage_frames_left == 0 && dice_.percent(outages_) &&
+        (is_answer || dice_.percent(20))) {
+        flow.outage_frames_left = dice_.pick({dice_.below(16), dice_.below(100), UINT_MAX});
+        flow.outage_takes_requests = !is_answer;
+    }
+    const bool in_outage = flow.outage_frames_left > 0 && (is_answer || flow.outage_takes_requests);
+    flow.outage_frames_left -= in_outage;
+    const bool lost = in_outage || dice_.percent(loss_);
+    if (is_answer) {
+        flow.answers_lost_in_a_row = lost ? flow.answers_lost_in_a_row + 1 : 0;
+        flow.most_answers_lost_in_a_row =
+            std::max(flow.most_answers_lost_in_a_row, flow.answers_lost_in_a_row);
+    }
+    flow.losses += lost;
+    return lost;
 }
 
 void Simulation::post(Flow& flow) {
@@ -361,6 +404,8 @@ void Simulation::post(Flow& flow) {
     std::for_each(flow.operations.data() + first, flow.operations.data() + flow.posted, fill);
     flow.sending.publish();
 
+    // Receives::post rings no doorbell, and only that would flush a receive of a failed QP.
+    if (!flow.to.srq && flow.receiver.qp.state() == IBV_QPS_ERR) return;
     Receives& ring = flow.to.srq ? *flow.to.shared_receives : flow.receiving.receives;
     const auto is_full = [&] {
         return flow.to.srq ? flow.to.srq->ring.is_full()
@@ -375,36 +420,58 @@ void Simulation::post(Flow& flow) {
 }
 
 void Simulation::check_send(Flow& flow, const abi::Cqe& entry) const {
-    if (entry.status != IBV_WC_SUCCESS) fail(EINVAL, "{}", flow.sender.explanations.back().text);
     EXPECT(entry.wr_id >= flow.completed && entry.wr_id < flow.posted);
+    if (flow.gave_up) {
+        EXPECT(entry.status == IBV_WC_WR_FLUSH_ERR && entry.wr_id == flow.completed);
+        ++flow.completed;
+        return;
+    }
+    while (flow.completed < entry.wr_id) check_success(flow, false);
+    if (entry.status == IBV_WC_RETRY_EXC_ERR) {
+        // Each retry must have lost a frame, unless the peer had given up first.
+        EXPECT(flow.losses - flow.losses_before_success >= Connection().retry_count ||
+               flow.receiver.qp.state() == IBV_QPS_ERR);
+        flow.gave_up = true;
+        ++flow.completed;
+        return;
+    }
+    if (entry.status != IBV_WC_SUCCESS) fail(EINVAL, "{}", flow.sender.explanations.back().text);
     EXPECT(entry.opcode == flow.operations[entry.wr_id].completion);
     EXPECT(entry.byte_len == flow.operations[entry.wr_id].data.size());
-    for (; flow.completed <= entry.wr_id; ++flow.completed) {
-        Operation& operation = flow.operations[flow.completed];
-        const Work& work = operation.work;
-        EXPECT((signal_all_ || (work.flags & abi::kSendSignaled)) ==
-               (flow.completed == entry.wr_id));
-        if (operation.takes_receive()) EXPECT(flow.received > flow.completed);
-        if (operation.writes_own_target()) EXPECT(starts_with({work.remote}, operation.data));
-        if (work.payload != Work::Payload::inlined) EXPECT(starts_with(work.sges, operation.data));
-        if (!operation.lends) wipe(work.sges, SIZE_MAX);
-        if (!operation.on_ledger) wipe({work.remote}, SIZE_MAX);
-        operation.completed = true;
-    }
+    flow.losses_before_success = flow.losses_before_step;
+    check_success(flow, true);
+}
+
+// Of the oldest request that has not completed.
+void Simulation::check_success(Flow& flow, bool has_completion) const {
+    Operation& operation = flow.operations[flow.completed];
+    const Work& work = operation.work;
+    EXPECT((signal_all_ || (work.flags & abi::kSendSignaled)) == has_completion);
+    if (operation.takes_receive()) EXPECT(flow.received > flow.completed);
+    if (operation.writes_own_target()) EXPECT(starts_with({work.remote}, operation.data));
+    if (work.payload != Work::Payload::inlined) EXPECT(starts_with(work.sges, operation.data));
+    if (!operation.lends) wipe(work.sges, SIZE_MAX);
+    if (!operation.on_ledger) wipe({work.remote}, SIZE_MAX);
+    operation.succeeded = true;
+    ++flow.completed;
 }
 
 void Simulation::check_receive(Flow& flow, const abi::Cqe& entry) {
-    EXPECT(entry.status == IBV_WC_SUCCESS);
+    --flow.receives_held;
+    if (entry.status == IBV_WC_WR_FLUSH_ERR) {
+        EXPECT(flow.receiver.qp.state() == IBV_QPS_ERR);
+        flow.receives_flushed = true;
+        return;
+    }
+    EXPECT(entry.status == IBV_WC_SUCCESS && !flow.receives_flushed);
     const Operation* operation = nullptr;
     do {
         EXPECT(flow.received < flow.posted);
         operation = &flow.operations[flow.received++];
-        if (operation->writes_own_target() && !operation->completed)
+        if (operation->writes_own_target() && !operation->succeeded)
             EXPECT(starts_with({operation->work.remote}, operation->data));
     } while (!operation->takes_receive());
 
-    --flow.receives_due;
-    --flow.receives_held;
     EXPECT(entry.qpn == flow.receiver.qp.number);
     EXPECT(entry.opcode == (operation->is_send() ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM));
     EXPECT(entry.byte_len == operation->data.size());
@@ -416,6 +483,79 @@ void Simulation::check_receive(Flow& flow, const abi::Cqe& entry) {
     wipe(buffer, operation->data.size());
 }
 
+void Simulation::check_completions() {
+    for (Flow& flow : flows_) {
+        while (const auto entry = flow.receiving.poll_receive()) check_receive(flow, *entry);
+        while (const auto entry = flow.sending.poll_send()) check_send(flow, *entry);
+        flow.losses_before_step = flow.losses;
+    }
+}
+
+// Wipes only the bytes that the request should have left, so that any others are found later.
+void Simulation::check_failed(Flow& flow, const Operation& operation,
+                              uint32_t packets_executed) const {
+    const Work& work = operation.work;
+    const wire::Bytes data = operation.data;
+    if (operation.brings_bytes()) {
+        const size_t arrived = packets_executed > 0 ? common_prefix(work.sges, data) : 0;
+        wipe(work.sges, arrived == data.size() ? arrived : arrived - arrived % mtu_);
+        if (operation.on_ledger) return;
+        EXPECT(starts_with({work.remote}, data));
+        return wipe({work.remote}, SIZE_MAX);
+    }
+    if (work.payload != Work::Payload::inlined && !operation.borrows)
+        EXPECT(starts_with(work.sges, data));
+    wipe(work.sges, SIZE_MAX);
+
+    const wire::Bytes delivered =
+        data.first(std::min<size_t>(data.size(), packets_executed * mtu_));
+    if (operation.writes_own_target()) {
+        EXPECT(starts_with({work.remote}, delivered));
+        wipe({work.remote}, delivered.size());
+    } else if (operation.is_send() && !delivered.empty() && delivered.size() < data.size()) {
+        const auto buffer = std::ranges::find_if(
+            flow.to.receives, [&](const Sges& each) { return starts_with(each, delivered); });
+        EXPECT(buffer != flow.to.receives.end());
+        wipe(*buffer, delivered.size());
+    }
+}
+
+void Simulation::check_end(Flow& flow, Coverage& coverage) const {
+    uint32_t psns_left = wire::Psn(flow.receiver.query().rq_psn).since(first_psn_);
+    uint64_t ledger = 0;
+    for (size_t index = 0; index < flow.operations.size(); ++index) {
+        const Operation& operation = flow.operations[index];
+        const uint32_t packets = std::max<size_t>(1, (operation.data.size() + mtu_ - 1) / mtu_);
+        const uint32_t executed = std::min(packets, psns_left);
+        psns_left -= executed;
+        if (executed == packets) ledger = operation.ledger_after;
+        if (operation.takes_receive()) EXPECT((flow.received > index) == (executed == packets));
+        if (operation.succeeded) {
+            EXPECT(executed == packets);
+            ++coverage.operations;
+            coverage.bytes += operation.data.size();
+            coverage.dependent_requests += operation.borrows;
+        } else {
+            check_failed(flow, operation, executed);
+            coverage.failed_yet_executed += executed == packets;
+            coverage.failed_halfway += executed > 0 && executed < packets;
+        }
+    }
+    EXPECT(psns_left == 0);
+    EXPECT(wire::load_raw<uint64_t>(flow.ledger.bytes.data()) == ledger);
+
+    EXPECT(flow.sender.qp.state() == (flow.gave_up ? IBV_QPS_ERR : IBV_QPS_RTS));
+    EXPECT(flow.sender.events ==
+           (flow.gave_up && flow.from.srq ? Events{IBV_EVENT_QP_LAST_WQE_REACHED} : Events{}));
+    if (!flow.gave_up) EXPECT(flow.sender.query().sq_psn == flow.receiver.query().rq_psn);
+    if (flow.receiver.qp.state() == IBV_QPS_ERR && !flow.to.srq) EXPECT(flow.receives_held == 0);
+    for (const Explanation& explanation : flow.sender.explanations)
+        EXPECT(explanation.blame == abi::Blame::elsewhere);
+    coverage.retries_exceeded += flow.gave_up;
+    coverage.long_outages_survived +=
+        !flow.gave_up && flow.most_answers_lost_in_a_row > Connection().retry_count;
+}
+
 void Simulation::run(Coverage& coverage) {
     const Time give_up = network_.now + 1h;
     while (!std::ranges::all_of(flows_, &Flow::is_done)) {
@@ -423,26 +563,13 @@ void Simulation::run(Coverage& coverage) {
         for (Flow& flow : flows_) post(flow);
         network_.workers_sleep = dice_.percent(30);
         network_.step(network_.now + 10ms);
-        for (Flow& flow : flows_) {
-            while (const auto entry = flow.receiving.poll_receive()) check_receive(flow, *entry);
-            while (const auto entry = flow.sending.poll_send()) check_send(flow, *entry);
-        }
+        check_completions();
     }
+    // Frames that are still on their way may yet deliver a request that has failed.
     network_.run();
+    check_completions();
 
-    for (Flow& flow : flows_) {
-        EXPECT(!flow.sending.poll_send() && !flow.receiving.poll_receive());
-        EXPECT(flow.sender.qp.state() == IBV_QPS_RTS && flow.sender.events.empty());
-        EXPECT(flow.sender.query().sq_psn == flow.receiver.query().rq_psn);
-        EXPECT(wire::load_raw<uint64_t>(flow.ledger.bytes.data()) == flow.ledger_value);
-        for (const Explanation& explanation : flow.sender.explanations)
-            EXPECT(explanation.blame == abi::Blame::elsewhere);
-        coverage.operations += flow.operations.size();
-        for (const Operation& operation : flow.operations) {
-            coverage.bytes += operation.data.size();
-            coverage.dependent_requests += operation.borrows;
-        }
-    }
+    for (Flow& flow : flows_) check_end(flow, coverage);
     coverage.pieces_copied_at_post += host_.pieces_copied;
     for (Side* side : {&a_, &b_}) {
         using enum transport::Counter;
@@ -456,7 +583,7 @@ void Simulation::run(Coverage& coverage) {
         coverage.shipments += side->node.shipments;
         coverage.cnps += side->node.count(rp_cnp_handled);
         // A clean network never makes anybody wait for a timer, or drop a response.
-        if (loss_ + duplication_ + reordering_ == 0)
+        if (loss_ + outages_ + duplication_ + reordering_ == 0)
             EXPECT(side->node.count(local_ack_timeout_err) +
                        side->node.count(rx_drop_stale_response) ==
                    0);

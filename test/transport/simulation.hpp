@@ -18,10 +18,17 @@ struct Coverage {
     uint64_t shipments = 0;
     uint64_t dependent_requests = 0;
     uint64_t pieces_copied_at_post = 0;
+    // Requesters that lost more answers in a row than they have retries, and still finished.
+    uint64_t long_outages_survived = 0;
+    uint64_t retries_exceeded = 0;
+    // Requests that failed at the requester, of which the responder had executed all, or a part.
+    uint64_t failed_yet_executed = 0;
+    uint64_t failed_halfway = 0;
 };
 
 // Runs random RC operations in both directions over a bad network, all chosen by `seed`. Throws at
-// the first departure from the model: right bytes, once, in order.
+// the first departure from the model: right bytes, once, in order, up to a RETRY_EXC that the
+// losses explain.
 void simulate(uint64_t seed, Coverage& coverage);
 
 }  // namespace uroce::test

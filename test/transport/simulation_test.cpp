@@ -119,6 +119,9 @@ TEST_CASE("RC delivers the right bytes, once and in order, whatever the network 
     CHECK(coverage.shipments > seeds / 10);
     CHECK(coverage.dependent_requests > 0);
     CHECK(coverage.pieces_copied_at_post > 0);
+    for (const uint64_t count : {coverage.long_outages_survived, coverage.retries_exceeded,
+                                 coverage.failed_yet_executed, coverage.failed_halfway})
+        CHECK(count > seeds / 200);
 }
 
 TEST_CASE("DCQCN shares a port among eight senders, fully, fairly and with few losses",
