@@ -1,11 +1,14 @@
 """Every byte and completion, as dts/programs/verbs-check sees them between two processes."""
 
+import contextlib
 import os
 import re
 import signal
+import time
 
 import pytest
 
+from framework.retries import LONG_ACK_TIMEOUT, no_retries
 from framework.runner import run_pair, start_pair, wait_pair
 
 MEMORY_KINDS = ["heap", "stack", "static", "file-private", "file-shared", "memfd", "shm",
@@ -27,7 +30,11 @@ def uroce(module_lab):
 @pytest.fixture
 def check(uroce, program):
     def run(options, **arguments):
-        for end in run_pair(uroce, uroce, f"{program} {options}", **arguments):
+        # A SEND that finds no receive is rightly sent again.
+        with contextlib.nullcontext() if "--late-receives" in options else no_retries(uroce):
+            ends = run_pair(uroce, uroce, f"{program} --ack-timeout {LONG_ACK_TIMEOUT} {options}",
+                            **arguments)
+        for end in ends:
             assert re.search(r"^verified \d+ rounds, [1-9]", end.stdout, re.M)
     return run
 
@@ -108,21 +115,33 @@ def test_the_checker_notices_a_wrong_byte(host, program):
     assert re.search(r"byte .*is 0x00", "".join(outputs))
 
 
+def test_the_retry_check_notices_one_lost_frame(host, program):
+    daemon = host.daemon('faults = ["drop,opcode=write,nth=2"]')
+    with pytest.raises(AssertionError, match="retries on a clean switch"), no_retries(daemon):
+        run_pair(daemon, daemon, f"{program} --op write --size 65536 --rounds 1")
+
+
 def test_soak_under_faults(host, program):
     daemon = host.daemon()
-    for rule in ("drop,rate=0.005", "duplicate,rate=0.005", "reorder,rate=0.005",
-                 "corrupt,rate=0.002", "delay,rate=0.001,time=1ms"):
-        daemon.control(["fault", "add", rule])
+    rules = ["drop,rate=0.005", "duplicate,rate=0.005", "reorder,rate=0.005", "corrupt,rate=0.002",
+             "delay,rate=0.001,time=1ms"]
+    daemon.control(["fault", "add", *rules])
     pairs = []
     for port, options in enumerate(["--qps 16 --mtu 1024",
                                     "--qps 8 --srq --extended --events --memory memfd",
                                     "--qps 4 --max-size 300000 --poll-last-byte"], 18515):
-        command = f"{program} -p {port} --seed {port} -D {SOAK_SECONDS} --ack-timeout 12 {options}"
+        command = f"{program} -p {port} --seed {port} -n 0 --ack-timeout 12 {options}"
         pairs.append(start_pair(daemon, command, daemon, f"{command} 127.0.0.1", ready=port))
-    for pair in pairs:
-        wait_pair(*pair, timeout=SOAK_SECONDS + 120)
-        print(pair[0].stdout.splitlines()[-1])
+    for _, client in pairs:
+        client.expect("^running")
+    time.sleep(SOAK_SECONDS)
+    # A slow machine needs longer to meet the rarest rule.
+    pairs[0][1].wait_for(lambda: [fault["hits"] > 0 for fault in daemon.status()["faults"]]
+                         == [True] * len(rules), "every rule to hit a frame")
+    for server, client in pairs:
+        client.send_signal(signal.SIGTERM)
+        wait_pair(server, client)
+        print(server.stdout.splitlines()[-1])
     status = daemon.status()
     print(status["faults"])
-    assert all(fault["hits"] > 0 for fault in status["faults"][:4])
     assert status["devices"][0]["counters"]["retransmitted_pkts"] > 0

@@ -8,6 +8,7 @@ import re
 
 import pytest
 
+from framework.retries import LONG_ACK_TIMEOUT, no_retries
 from framework.runner import run_pair
 
 ADDRESS = "192.0.2.1"
@@ -43,34 +44,35 @@ def test_pingpong(uroce, kind, events, gid):
         assert re.search(rf"remote address:.*GID {'::ffff:' if gid else 'fe80:'}", end.stdout)
 
 
-def perftest_rows(process):
-    """Each result line's size and number of iterations."""
+def perftest_rows(uroce, command):
+    """Runs both ends, and returns each result line's size and number of iterations."""
+    with no_retries(uroce):
+        _, client = run_pair(uroce, uroce, f"{command} -F -u {LONG_ACK_TIMEOUT}")
     return [(int(size), int(count))
-            for size, count in re.findall(r"^ (\d+) +(\d+) +\S+ ", process.stdout, re.M)]
+            for size, count in re.findall(r"^ (\d+) +(\d+) +\S+ ", client.stdout, re.M)]
 
 
 @pytest.mark.parametrize("gid", GIDS)
 @pytest.mark.parametrize("measure", ["bw", "lat"])
 @pytest.mark.parametrize("verb", ["write", "read", "send", "atomic"])
 def test_perftest(uroce, verb, measure, gid):
-    _, client = run_pair(uroce, uroce, f"ib_{verb}_{measure} -F -x {gid} -n 200")
     size = 8 if verb == "atomic" else 65536 if measure == "bw" else 2
-    assert perftest_rows(client) == [(size, 200)]
+    assert perftest_rows(uroce, f"ib_{verb}_{measure} -x {gid} -n 200") == [(size, 200)]
 
 
 # Perftest times its clock again for each size, which takes seconds, so the GIDs take turns.
 @pytest.mark.parametrize("program, gid", [("write_bw", 0), ("read_bw", 1), ("send_bw", 0),
                                           ("write_lat", 1), ("read_lat", 0), ("send_lat", 1)])
 def test_perftest_all_sizes(uroce, program, gid):
-    _, client = run_pair(uroce, uroce, f"ib_{program} -F -x {gid} -n 5 -a")
-    assert perftest_rows(client) == [(1 << power, 5) for power in range(1, 24)]
+    assert perftest_rows(uroce, f"ib_{program} -x {gid} -n 5 -a") \
+        == [(1 << power, 5) for power in range(1, 24)]
 
 
-@pytest.mark.parametrize("program", ["send_lat", "send_bw", "read_lat"])
+# With fewer receives than messages, send_bw may outrun them and rightly be told to retry.
+@pytest.mark.parametrize("program", ["send_lat", "send_bw --rx-depth 3000", "read_lat"])
 def test_perftest_with_events(uroce, program):
     """It takes one completion for each event, and fails on an event too many."""
-    _, client = run_pair(uroce, uroce, f"ib_{program} -F -e -s 8 -n 3000")
-    assert perftest_rows(client) == [(8, 3000)]
+    assert perftest_rows(uroce, f"ib_{program} -e -s 8 -n 3000") == [(8, 3000)]
 
 
 def test_perftest_sends_inline(uroce):

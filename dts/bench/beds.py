@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Callable, Optional, Sequence
 
+from framework.arrangement import memif_pair
 from framework.guest import Guest, Nic
 from framework.host import Host
 from framework.lab import Lab, Unavailable
@@ -75,13 +76,6 @@ def _lossy(lab: Lab) -> Link:
     link = _default(lab)
     link.daemons[0].control("fault add drop,rate=0.001")
     return link
-
-
-def memif_pair(lab: Lab) -> tuple[str, ...]:
-    """Two ports that are wired together."""
-    socket = lab.directory / lab.unique("memif.sock")
-    return tuple(f"net_memif0,role={role},socket={socket},socket-abstract=no,bsize=4352"
-                 for role in ("server", "client"))
 
 
 def _memif(lab: Lab) -> Link:

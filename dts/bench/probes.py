@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
+from framework.arrangement import memif_pair
 from framework.lab import Lab, Unavailable, require
 from framework.process import Command, Process, cpu_seconds, resident_bytes, words
 from framework.runner import Runner, run_pair, start_pair, wait_pair
@@ -64,8 +65,7 @@ def _throughput(per_second: float, size: int) -> Sample:
 
 
 def _worker_totals(link: Link) -> tuple[int, int]:
-    counters = [device["counters"] for daemon in link.daemons
-                for device in daemon.status()["devices"]]
+    counters = [daemon.totals("busy_cycles", "sent_pkts") for daemon in link.daemons]
     return sum(c["busy_cycles"] for c in counters), sum(c["sent_pkts"] for c in counters)
 
 
@@ -227,7 +227,7 @@ class Testpmd(Probe):
         if len(cpus) < 2:
             raise Unavailable("testpmd needs two cores")
         if self.driver == "memif":
-            hosts, ports = (trial.lab.host(),) * 2, beds.memif_pair(trial.lab)
+            hosts, ports = (trial.lab.host(),) * 2, memif_pair(trial.lab)
         else:
             hosts = beds.wired_hosts(trial.lab)
             ports = ("net_af_packet0,iface=wire,framesz=8192,blocksz=8192",) * 2

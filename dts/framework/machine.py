@@ -28,14 +28,15 @@ class Machine(Runner):
 
     def daemon(self, config: str = "", *, eal: Command = (), lcores: int = 1,
                base_eal: Optional[Command] = None, program: Argument = "dpdk-uroce",
-               options: Command = (), env: Environment = None, root: bool = False) -> Daemon:
+               options: Command = (), env: Environment = None, root: bool = False,
+               launcher: Command = ()) -> Daemon:
         """Starts a daemon from TOML text. `eal` adds to small_eal(), and `base_eal` replaces it."""
         socket = self.socket_path()
         arguments = words(small_eal(lcores) if base_eal is None else base_eal) + words(eal)
         arguments += ["--", "--socket", socket, *words(options)]
         if config:
             arguments += ["--config", str(self.lab.write(self.lab.unique("uroce.toml"), config))]
-        process = self.start([program, *arguments], env=env, root=root)
+        process = self.start([*words(launcher), program, *arguments], env=env, root=root)
         return Daemon(self, process, Path(socket), root)
 
     def socket_path(self) -> str:

@@ -3,16 +3,17 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 from .process import Argument, Command, Process, words
 from .runner import Environment, Runner
 
 
-def small_eal(lcores: int = 1) -> list[str]:
-    """EAL arguments that need no privilege, share no file and pin nothing to one core."""
-    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
-    placement = ",".join(f"{lcore}@({cpus})" for lcore in range(lcores))
+def small_eal(lcores: int = 1, cpus: Sequence[int] = ()) -> list[str]:
+    """EAL arguments that need no privilege and share no file. Every lcore may use all `cpus`, or
+    all that this process has."""
+    listed = ",".join(map(str, cpus or sorted(os.sched_getaffinity(0))))
+    placement = ",".join(f"{lcore}@({listed})" for lcore in range(lcores))
     return words("--no-huge -m 256 --no-pci --no-shconf --no-telemetry --lcores") + [placement]
 
 
@@ -49,6 +50,11 @@ class Uroce(Runner):
 
     def status(self) -> Any:
         return json.loads(self.control("status --json").stdout)
+
+    def totals(self, *counters: str) -> dict[str, int]:
+        """Each counter, summed over the devices."""
+        devices = self.status()["devices"]
+        return {name: sum(device["counters"][name] for device in devices) for name in counters}
 
 
 class Daemon(Uroce):

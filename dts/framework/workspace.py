@@ -36,6 +36,8 @@ class Workspace:
         if tree.sanitized:
             self.environment |= {f"{name}SAN_OPTIONS": f"log_path={self.directory}/{_REPORT}"
                                  for name in ("A", "UB", "T")}
+            # So that a test may preload a library that leaves the allocator alone.
+            self.environment["ASAN_OPTIONS"] += ":verify_asan_link_order=0"
 
         # Launchers: `as_root` leads from the test to root, and `root_to_user` on to a user.
         self.as_root: list[str] = []

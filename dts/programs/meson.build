@@ -59,3 +59,4 @@ executable('deny-calls', 'deny_calls.cpp',
     override_options: ['optimization=0', 'b_sanitize=none'])
 shared_module('no-worker-memory', 'no_worker_memory.cpp', name_prefix: '')
 shared_module('few-mbufs', 'few_mbufs.cpp', name_prefix: '', dependencies: dependency('dl'))
+shared_module('more-cpus', 'more_cpus.cpp', name_prefix: '', dependencies: dependency('dl'))
