@@ -3,6 +3,7 @@
 import grp
 import os
 import re
+import signal
 
 import pytest
 
@@ -67,9 +68,20 @@ def test_nothing_holds_up_or_harms_another_call(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 
 
+@pytest.mark.parametrize("case", ["events-unread", "event-unacknowledged"])
+def test_no_event_names_a_destroyed_object_once_the_daemon_has_gone(start_daemon, guest_check,
+                                                                    case):
+    nic = start_daemon()
+    program = nic.start([guest_check, case])
+    program.wait_for(lambda: program.stdout, "the program to be ready")
+    nic.process.stop(signal.SIGKILL)
+    assert program.wait().output == "ready\n"
+
+
 @pytest.mark.parametrize("case", ["non-dumpable-then-open", "open-then-non-dumpable",
                                   "close-all-then-open", "open-then-close-all", "small-stack",
-                                  "open-then-descriptor-limit"])
+                                  "open-then-descriptor-limit", "queues-at-descriptor-limit",
+                                  "closed-streams", "reopened-streams", "verbs-in-handler"])
 def test_ordinary_events(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 

@@ -57,7 +57,7 @@ def test_late_writes_are_explained_once_for_each_region(run):
           mremap-two-contexts mremap-under-traffic raw-mremap raw-mremap-partly-registered
           mremap-joined mremap-joined-start realloc realloc-partly-registered
           mremap-among-threads mprotect-read mprotect-none mprotect-under-traffic
-          madv-free failed-calls lost-unused dlsym dontneed-file mremap-joined-file
+          protection-key madv-free failed-calls lost-unused dlsym dontneed-file mremap-joined-file
           stopped-in-verb stopped-in-madvise stopped-in-mremap shared-beside-hole
           shared-memfd shared-closed-memfd shared-anonymous shared-system-v shared-mapped-again""")
 def test_a_region_keeps_its_pages(run):

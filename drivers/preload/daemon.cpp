@@ -5,6 +5,7 @@
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
+#include "shim/saved_errno.hpp"
 #include "shim/uncancellable.hpp"
 
 namespace uroce::preload {
@@ -12,7 +13,7 @@ namespace uroce::preload {
 std::string sysfs_view(bool with_fresh_counters) {
     // Most callers, such as stat and opendir, are not cancellation points.
     const shim::Uncancellable uncancellable;
-    const int saved_errno = errno;
+    const shim::SavedErrno saved_errno;
     std::string view;
     try {
         const Fd daemon = abi::connect_to(abi::socket_path_from_environment());
@@ -23,7 +24,6 @@ std::string sysfs_view(bool with_fresh_counters) {
     } catch (const std::exception&) {
         view.clear();
     }
-    errno = saved_errno;
     return view;
 }
 

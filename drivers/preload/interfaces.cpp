@@ -11,6 +11,7 @@
 #include "base/text.hpp"
 #include "preload/daemon.hpp"
 #include "shim/interpose.hpp"
+#include "shim/saved_errno.hpp"
 #include "shim/uncancellable.hpp"
 #include "wire/address.hpp"
 
@@ -96,12 +97,11 @@ void add_device_addresses(ifaddrs** list) {
 UROCE_INTERPOSE(int, getifaddrs, (ifaddrs * *list)) {
     if (const int result = next_getifaddrs(list)) return result;
     const shim::Uncancellable uncancellable;
-    const int saved_errno = errno;
+    const shim::SavedErrno saved_errno;
     try {
         add_device_addresses(list);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the kernel's list stands
     }
-    errno = saved_errno;
     return 0;
 }
 

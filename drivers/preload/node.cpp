@@ -10,6 +10,7 @@
 #include "preload/node_link.hpp"
 #include "preload/node_wait.hpp"
 #include "shim/interpose.hpp"
+#include "shim/saved_errno.hpp"
 #include "shim/uncancellable.hpp"
 
 namespace uroce::preload {
@@ -65,10 +66,9 @@ Shape shape_of(uint32_t code, const abi::CmArguments& in) {
 
 // This asks the kernel, past our own stat.
 dev_t real_node_number() {
-    const int saved_errno = errno;
+    const shim::SavedErrno saved_errno;
     struct stat status{};
     ::syscall(SYS_newfstatat, AT_FDCWD, kNodePath, &status, 0);
-    errno = saved_errno;
     return status.st_rdev;
 }
 
@@ -156,12 +156,12 @@ void disguise_cm_channel(struct stat& status) {
 
 // A channel is the wrong end of a pipe to write to, so only a write that has failed costs anything.
 UROCE_INTERPOSE(ssize_t, write, (int fd, const void* data, size_t size)) {
-    const int saved_errno = errno;
+    const int errno_before = errno;
     const ssize_t result = next_write(fd, data, size);
     if (result >= 0 || errno != EBADF) return result;
     const OpenFile file(fd);
     if (file.mode() != abi::kCmChannelMode) return result;
-    return with_errno(saved_errno, [&]() -> ssize_t {
+    return with_errno(errno_before, [&]() -> ssize_t {
         if (!data) fail(EFAULT, "the command has no place");
         errno = execute(file, {static_cast<const std::byte*>(data), size});
         return errno == 0 ? static_cast<ssize_t>(size) : -1;

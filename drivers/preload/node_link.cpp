@@ -4,41 +4,19 @@
 
 #include <array>
 #include <atomic>
-#include <csignal>
 #include <cstdlib>
 #include <mutex>
 
 #include "abi/socket.hpp"
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "shim/signals.hpp"
 #include "shim/uncancellable.hpp"
 
 namespace uroce::preload {
 namespace {
 
-// Handlers run after a command, as they do after a system call. So one may give commands itself,
-// jump away or never return, and no other thread waits for it.
-class DeferredSignals {
-public:
-    DeferredSignals() {
-        sigset_t deferred;
-        ::sigfillset(&deferred);
-        for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS})
-            ::sigdelset(&deferred, fault);
-        // These still end a program whose daemon is stopped.
-        for (const int request : {SIGINT, SIGTERM}) {
-            struct sigaction action{};
-            ::sigaction(request, nullptr, &action);
-            if (action.sa_handler == SIG_DFL) ::sigdelset(&deferred, request);
-        }
-        ::pthread_sigmask(SIG_BLOCK, &deferred, &previous_);
-    }
-    DeferredSignals(const DeferredSignals&) = delete;
-    ~DeferredSignals() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
-private:
-    sigset_t previous_;
-};
+using shim::DeferredSignals;
 
 // A mutex that is free in a forked child, before any fork handler has run and if none does.
 class ProcessMutex {
@@ -128,8 +106,7 @@ private:
         disconnect();
         try {
             Fd socket = abi::connect_to(abi::socket_path_from_environment());
-            socket_ = OpenFile(socket.get()).duplicate();
-            if (!socket_) socket_ = OpenFile(socket.release());
+            socket_ = OpenFile(shim::move_aside(std::move(socket)).release());
         } catch (const Error& error) {
             if (error.code() != ENOENT && error.code() != ECONNREFUSED) throw;
             fail(ENODEV, "no daemon answers");
@@ -139,7 +116,7 @@ private:
     }
 
     void disconnect() {
-        socket_.close();
+        std::exchange(socket_, {}).close();
         process_ = 0;
         for (Remembered& entry : remembered_) entry.snapshot.id = 0;
     }
@@ -160,14 +137,14 @@ constinit Link the_link;
 }  // namespace
 
 Fd open_cm_channel() {
-    const DeferredSignals deferred;
+    const DeferredSignals deferred(DeferredSignals::During::command);
     const shim::Uncancellable uncancellable;
     return the_link.open_channel();
 }
 
 abi::CmResponse call_cm(uint32_t code, const abi::CmArguments& arguments, uint32_t id,
                         const OpenFile& channel, std::optional<OpenFile> old_channel) {
-    const DeferredSignals deferred;
+    const DeferredSignals deferred(DeferredSignals::During::command);
     const shim::Uncancellable uncancellable;
     return the_link.call(code, arguments, id, channel, old_channel);
 }

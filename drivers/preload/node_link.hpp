@@ -6,9 +6,11 @@
 
 #include "abi/cm_commands.hpp"
 #include "base/fd.hpp"
-#include "preload/open_file.hpp"
+#include "shim/open_file.hpp"
 
 namespace uroce::preload {
+
+using shim::OpenFile;
 
 Fd open_cm_channel();
 // `id` is the one that the command names, or 0.

@@ -2,13 +2,13 @@
 
 #include <poll.h>
 #include <pthread.h>
-#include <semaphore.h>
 
 #include <array>
 #include <atomic>
 
 #include "base/error.hpp"
 #include "preload/node_link.hpp"
+#include "shim/signals.hpp"
 
 namespace uroce::preload {
 namespace {
@@ -30,7 +30,7 @@ public:
     }
     HeldChannel(const HeldChannel&) = delete;
     ~HeldChannel() {
-        record_->copy.close();
+        std::exchange(record_->copy, {}).close();
         record_->holder = nullptr;
     }
 
@@ -43,7 +43,7 @@ public:
 
     // Otherwise a child would keep its parent's ids alive, with no way to let go of them.
     static void close_all_in_child() {
-        for (Record& record : records_) record.copy.close();
+        for (Record& record : records_) std::exchange(record.copy, {}).close();
     }
 
 private:
@@ -70,14 +70,6 @@ bool is_empty_and_nonblocking(const OpenFile& channel) {
     return (::fcntl(channel.fd(), F_GETFL) & O_NONBLOCK) && ::poll(&status, 1, 0) == 0;
 }
 
-// No event can reach a channel that is gone. Unlike pause, this obeys SA_RESTART.
-int wait_for_interruption() {
-    sem_t never;
-    ::sem_init(&never, 0, 0);
-    ::sem_wait(&never);
-    return EINTR;
-}
-
 }  // namespace
 
 int wait_for_event(const OpenFile& channel, abi::CmResponse& response) {
@@ -100,7 +92,8 @@ int wait_for_event(const OpenFile& channel, abi::CmResponse& response) {
             if (error.code() != EAGAIN && file->is_still_open()) throw;
         }
     }
-    return wait_for_interruption();
+    shim::wait_for_interruption();
+    return EINTR;
 }
 
 }  // namespace uroce::preload

@@ -14,6 +14,13 @@ constexpr const char* current_version(std::string_view name) {
     return name == "realpath" ? "GLIBC_2.3" : nullptr;
 }
 
+// Null if no library holds it.
+template <class T>
+const void* library_of(T* symbol) {
+    Dl_info found{};
+    return ::dladdr(reinterpret_cast<const void*>(symbol), &found) ? found.dli_fbase : nullptr;
+}
+
 // Before glibc 2.36, dlsym finds the oldest version of a function. dlvsym alone won't do, because
 // it passes over the wrappers of other preloaded libraries.
 inline void* find_next(const char* name) {
@@ -22,11 +29,7 @@ inline void* find_next(const char* name) {
     if (!version) return next;
     void* current = ::dlvsym(RTLD_NEXT, name, version);
     if (!current) ::dlerror();  // an architecture that never had the old one
-    Dl_info next_place{};
-    Dl_info current_place{};
-    const bool same_library = ::dladdr(next, &next_place) && ::dladdr(current, &current_place) &&
-                              next_place.dli_fbase == current_place.dli_fbase;
-    return same_library ? current : next;
+    return current && library_of(current) == library_of(next) ? current : next;
 }
 
 // The definition that ours hides. It takes no lock and needs no constructor, because callers

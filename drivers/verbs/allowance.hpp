@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "shim/saved_errno.hpp"
 
 namespace uroce::verbs {
 
@@ -13,9 +14,8 @@ namespace uroce::verbs {
 template <class Host, class... Args>
 [[gnu::cold, gnu::noinline]] void tolerate(Host& host, fmt::format_string<Args...> format,
                                            const Args&... args) {
-    const int saved_errno = errno;
+    const shim::SavedErrno saved_errno;
     host.template refuse<Args...>(EINVAL, format, args...);
-    errno = saved_errno;
 }
 
 class Allowance {

@@ -65,11 +65,19 @@ bool is_registered(Interval pages) {
     return context != nullptr;
 }
 
+shim::OpenFile spare_maps() {
+    if (InsideShim::now()) return {};
+    const ProcessLock lock;
+    for (const Context* context = lock.first_context(); context; context = context->next_open)
+        if (const shim::OpenFile maps = context->spare_maps()) return maps;
+    return {};
+}
+
 // Commands need no lock but their connection's, whose holder neither allocates nor takes this one.
 void yield_userfaults(Interval pages) {
     if (InsideShim::now()) return;
     const shim::Uncancellable uncancellable;
-    const ProcessLock lock;
+    const ProcessLock lock(shim::DeferredSignals::During::command);
     for (Context* context = lock.first_context(); context; context = context->next_open)
         context->try_call(abi::YieldUserfaults{pages});
 }

@@ -9,6 +9,7 @@
 
 #include "abi/memory.hpp"
 #include "base/interval_set.hpp"
+#include "shim/open_file.hpp"
 
 namespace uroce::verbs {
 
@@ -43,6 +44,8 @@ private:
 };
 
 bool is_registered(Interval pages);
+// That of any context. See MemoryMap.
+shim::OpenFile spare_maps();
 // See abi::YieldUserfaults.
 void yield_userfaults(Interval pages);
 

@@ -49,23 +49,23 @@ void Connection::keep_wake_events(std::vector<Fd>& files) {
     wake_events_.reserve(files.size());
     for (Fd& file : std::span(files).subspan(abi::kFirstWakeEvent)) {
         const int mark = ::fcntl(file.get(), F_GETSIG);
-        wake_events_.push_back({file.release(), mark});
+        wake_events_.push_back({shim::move_aside(std::move(file)).release(), mark});
     }
 }
 
 void Connection::exchange(abi::Exchange& exchange, abi::Op op, std::span<const std::byte> request,
                           std::span<const int> descriptors) {
     {
-        const SignalsDeferred deferred;
+        const shim::DeferredSignals deferred(shim::DeferredSignals::During::command);
         const InsideShim inside;
         const std::scoped_lock lock(lock_);
-        exchange.ask(socket_.number(), static_cast<uint32_t>(op), request, descriptors);
+        exchange.ask(socket_.fd(), static_cast<uint32_t>(op), request, descriptors);
     }
     exchange.await_if_deferred();
 }
 
 bool Connection::owns(WakeEvent event) const {
-    return ::fcntl(event.number, F_GETSIG) == event.mark && socket_.still_holds();
+    return ::fcntl(event.number, F_GETSIG) == event.mark && socket_.is_still_open();
 }
 
 bool Connection::wake(unsigned worker) const {

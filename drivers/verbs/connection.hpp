@@ -4,19 +4,21 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
-#include "verbs/descriptor.hpp"
+#include "shim/open_file.hpp"
 #include "verbs/mappings.hpp"
 
 namespace uroce::verbs {
 
 class Connection {
 public:
-    explicit Connection(const std::string& socket_path) : socket_(abi::connect_to(socket_path)) {}
+    explicit Connection(const std::string& socket_path)
+        : socket_(shim::move_aside(abi::connect_to(socket_path))) {}
     Connection(const Connection&) = delete;
     ~Connection() { close(); }
 
@@ -27,20 +29,31 @@ public:
         std::vector<int> numbers;
         numbers.reserve(files.size());
         for (const Fd& file : files) numbers.push_back(file.get());
-        reply = abi::call(socket_.number(), command, numbers, &files);
+        reply = abi::call(socket_.fd(), command, numbers, &files);
         keep_wake_events(files);
         return files;
     }
 
-    int descriptor() const { return socket_.number(); }
-    // For when the program can open no more files, or has left /proc behind. -1 if it is gone.
-    int spare_maps() const { return maps_.still_holds() ? maps_.number() : -1; }
+    int descriptor() const { return socket_.fd(); }
+    // See MemoryMap. An inherited one would show the parent's.
+    shim::OpenFile spare_maps() const {
+        if (is_inherited() || !maps_.is_still_open()) return {};
+        return maps_;
+    }
     bool is_inherited() const { return process_ != ::getpid(); }
-    bool is_usable() const { return !is_inherited() && socket_.still_holds(); }
+    bool is_usable() const { return !is_inherited() && socket_.is_still_open(); }
 
-    // Neither allocates nor throws.
+    // These two neither allocate nor throw.
     void exchange(abi::Exchange& exchange, abi::Op op, std::span<const std::byte> request,
                   std::span<const int> descriptors = {});
+    template <class Command>
+    std::optional<typename Command::Reply> try_call(const Command& command) {
+        if (!is_usable()) return std::nullopt;
+        typename Command::Reply reply{};
+        abi::Exchange answer(std::as_writable_bytes(std::span(&reply, 1)));
+        exchange(answer, Command::kOp, std::as_bytes(std::span(&command, 1)));
+        return answer.error() ? std::nullopt : std::optional(reply);
+    }
     // False if the program has closed that descriptor.
     bool wake(unsigned worker) const;
     void close();
@@ -58,8 +71,8 @@ private:
     bool owns(WakeEvent event) const;
 
     const pid_t process_ = ::getpid();
-    GuestFd socket_;
-    const GuestFd maps_{open_maps()};
+    shim::OwnedFile socket_;
+    const shim::OwnedFile maps_{shim::move_aside(open_maps())};
     std::vector<WakeEvent> wake_events_;
     std::mutex lock_;
 };

@@ -7,8 +7,6 @@
 
 namespace uroce::verbs {
 
-using shim::Uncancellable;
-
 Context::Context(Device& device) : verbs_context{} {
     sz = sizeof(verbs_context);
     context.device = &device;
@@ -26,7 +24,7 @@ Context::Context(Device& device) : verbs_context{} {
         std::vector<Fd> files = connection_.load()->enter(request, reply);
         token_ = reply.token;
         workers_never_yield_ = reply.workers_never_yield;
-        async_events = GuestFd(std::move(files[abi::kAsyncEvents]));
+        async_events = shim::OwnedFile(shim::move_aside(std::move(files[abi::kAsyncEvents])));
         life_sign_ = Mapping(files[abi::kLifeSign].get(), sizeof(abi::LifeSign), PROT_READ);
         registrations_ = new Registrations(files[abi::kMemoryStatus]);
         doorbells_ = {reinterpret_cast<abi::Doorbell*>(map(reply.doorbells)), reply.workers};
@@ -35,7 +33,7 @@ Context::Context(Device& device) : verbs_context{} {
         throw;
     }
     context.cmd_fd = connection_.load()->descriptor();
-    context.async_fd = async_events.number();
+    context.async_fd = async_events.fd();
 
     const ProcessLock lock;
     next_open = lock.first_context();
@@ -58,14 +56,11 @@ Context::~Context() {
 
 void Context::release() {
     // First, so that a thread that waits for events can tell this from the daemon's end.
-    *is_closed = true;
-    async_events.close();
-    if (Connection& connection = *connection_; connection.is_usable()) {
-        const abi::CloseContext request{fork_count() != forks_before_};
-        abi::Empty reply;
-        abi::Exchange exchange(std::as_writable_bytes(std::span(&reply, 1)));
-        connection.exchange(exchange, request.kOp, std::as_bytes(std::span(&request, 1)));
+    {
+        const std::scoped_lock lock(gate->lock);
+        gate->context_is_closed = true;
     }
+    connection_.load()->try_call(abi::CloseContext{fork_count() != forks_before_});
     delete connection_;
     delete registrations_;
     for (const Mapping* chunk : chunks_) delete chunk;
@@ -78,6 +73,7 @@ void Context::forget_parent() {
     visitors = 0;
     new (&rejoin_lock_) std::mutex;
     new (&reports_lock_) std::mutex;
+    new (&gate->lock) std::mutex;
 }
 
 Connection& Context::connection() {
@@ -125,6 +121,15 @@ abi::Destroy::Reply Context::destroy(abi::Handle handle) {
         if (!is_dead()) throw;
     }
     return {};
+}
+
+void Context::await(Acknowledgements acknowledged, uint32_t read,
+                    const uint32_t& handed_out) const {
+    {
+        const std::scoped_lock lock(gate->lock);
+        read = std::max(read, handed_out);
+    }
+    acknowledged.await(read);
 }
 
 uint8_t* Context::map(abi::Location location) {
@@ -195,22 +200,6 @@ int Context::report(int error, fmt::string_view format, fmt::format_args args) {
         call(request);
     });
     return errno = error;
-}
-
-void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& condition,
-                            const uint32_t& acknowledged, uint32_t wanted) {
-    const Uncancellable uncancellable;
-    ::pthread_mutex_lock(&mutex);
-    while (acknowledged < wanted) ::pthread_cond_wait(&condition, &mutex);
-    ::pthread_mutex_unlock(&mutex);
-}
-
-void acknowledge(pthread_mutex_t& mutex, pthread_cond_t& condition, uint32_t& acknowledged,
-                 uint32_t count) {
-    ::pthread_mutex_lock(&mutex);
-    acknowledged += count;
-    ::pthread_cond_broadcast(&condition);
-    ::pthread_mutex_unlock(&mutex);
 }
 
 }  // namespace uroce::verbs

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -17,6 +18,7 @@
 #include "base/rate_limit.hpp"
 #include "verbs/connection.hpp"
 #include "verbs/entry.hpp"
+#include "verbs/event_gate.hpp"
 #include "verbs/registrations.hpp"
 #include "verbs/waiting.hpp"
 
@@ -50,24 +52,22 @@ public:
         if (received) *received = std::move(descriptors);
         return reply;
     }
-    // These connect anew in a forked child, or if the program has closed our descriptors.
-    Connection& connection();
+    // Connects anew in a forked child, or if the program has closed our descriptors.
     void keep_connected() {
         status_of([&] { connection(); });
     }
+    shim::OpenFile spare_maps() const { return connection_.load()->spare_maps(); }
     // Neither allocates nor throws, and so cannot connect anew.
     template <class Command>
     std::optional<typename Command::Reply> try_call(const Command& command) {
-        Connection& connection = *connection_.load();
-        if (is_dead() || !connection.is_usable()) return std::nullopt;
-        typename Command::Reply reply{};
-        abi::Exchange exchange(std::as_writable_bytes(std::span(&reply, 1)));
-        connection.exchange(exchange, Command::kOp, std::as_bytes(std::span(&command, 1)));
-        return exchange.error() ? std::nullopt : std::optional(reply);
+        return is_dead() ? std::nullopt : connection_.load()->try_call(command);
     }
 
     // Succeeds once the daemon has gone, so that programs can still clean up.
     abi::Destroy::Reply destroy(abi::Handle handle);
+    // Then the events of the object must be acknowledged: as many as the daemon says were `read`,
+    // or with the daemon gone, as many as were `handed_out`, which the gate guards.
+    void await(Acknowledgements acknowledged, uint32_t read, const uint32_t& handed_out) const;
 
     // Handles are private to a context, so another's could name the wrong object. 0 for null.
     template <class Object>
@@ -129,10 +129,9 @@ public:
     // In a forked child, before anything else runs.
     void forget_parent();
 
-    GuestFd async_events;
-    std::atomic<bool> fatal_reported = false;
-    // For threads that wait on a channel, which a program need not destroy first.
-    const std::shared_ptr<std::atomic<bool>> is_closed = std::make_shared<std::atomic<bool>>();
+    shim::OwnedFile async_events;
+    const std::shared_ptr<EventGate> gate = std::make_shared<EventGate>();
+    bool fatal_reported = false;  // under the gate's lock
 
     // The ProcessLock guards the list. Whoever finds the context there counts as a visitor
     // until done with it.
@@ -142,6 +141,7 @@ public:
 private:
     std::vector<Fd> exchange(abi::Op op, std::span<const std::byte> request,
                              std::span<const int> sent, std::span<std::byte> reply);
+    Connection& connection();
     // Replaces the connection, unless another thread has.
     Connection& rejoin(const Connection& useless);
     void release();
@@ -165,11 +165,34 @@ private:
     RateLimit reports_;
 };
 
-// Blocks until the program has acknowledged that many, as destroying an object must.
-void await_acknowledgements(pthread_mutex_t& mutex, pthread_cond_t& condition,
-                            const uint32_t& acknowledged, uint32_t wanted);
-void acknowledge(pthread_mutex_t& mutex, pthread_cond_t& condition, uint32_t& acknowledged,
-                 uint32_t count);
+// Has the daemon destroy a new object again if the verb goes on to fail, as it may for lack of
+// memory or a descriptor. The object would keep its PD and CQs busy.
+class DestroyOnFailure {
+public:
+    DestroyOnFailure(Context& context, abi::Handle handle) : context_(context), handle_(handle) {}
+    DestroyOnFailure(const DestroyOnFailure&) = delete;
+    ~DestroyOnFailure() {
+        if (std::uncaught_exceptions() > exceptions_) context_.try_call(abi::Destroy{handle_});
+    }
+
+private:
+    Context& context_;
+    const abi::Handle handle_;
+    const int exceptions_ = std::uncaught_exceptions();
+};
+
+// ask(size) has the daemon move a queue, and adopt(size, reply) maps it. If only that fails, the
+// queue must move back, to the place that it has just left.
+template <class Ask, class Adopt>
+void resize_queue(uint32_t size, uint32_t old_size, Ask ask, Adopt adopt) {
+    const auto moved = ask(size);
+    try {
+        adopt(size, moved);
+    } catch (...) {
+        adopt(old_size, ask(old_size));
+        throw;
+    }
+}
 
 // Each file fills in its part of the tables that verbs.h calls through.
 void add_cq_ops(Context& context);

@@ -33,6 +33,7 @@ ibv_cq_ex* create_cq(ibv_context* verbs, ibv_cq_init_attr_ex* attributes) {
         const auto reply = context.call(
             abi::CreateCq{attributes->cqe, channel ? ours<CompletionChannel>(channel).handle : 0,
                           reinterpret_cast<uint64_t>(cq.get())});
+        const DestroyOnFailure undo(context, reply.handle);
         cq->context = verbs;
         cq->owner = &context;
         cq->channel = channel;
@@ -54,13 +55,16 @@ void Cq::adopt(uint32_t asked, const abi::CreateCq::Reply& reply) {
     for (size_t worker = 0; worker < rings_.size(); ++worker)
         rings_[worker].adopt(owner->map(reply.layout.rings[worker]), reply.entries);
     header_ = reinterpret_cast<abi::CqHeader*>(owner->map(reply.layout.header));
+    asked_ = asked;
     cqe = static_cast<int>(reported(asked, reply.entries));
 }
 
 void Cq::resize(uint32_t entries) {
     const std::scoped_lock guard(lock_);
     for (CompletionRing<Qp>& ring : rings_) ring.sweep();
-    adopt(entries, owner->call(abi::ResizeCq{handle, entries}));
+    resize_queue(
+        entries, asked_, [&](uint32_t size) { return owner->call(abi::ResizeCq{handle, size}); },
+        [&](uint32_t size, const auto& reply) { adopt(size, reply); });
 }
 
 void Cq::arm(bool solicited_only) {
@@ -185,8 +189,8 @@ UROCE_VERB int ibv_destroy_cq(ibv_cq* verbs) {
         Cq& cq = ours<Cq>(verbs);
         const abi::Destroy::Reply read = cq.owner->destroy(cq.handle);
         if (cq.channel) ours<CompletionChannel>(cq.channel).detach(cq);
-        await_acknowledgements(cq.mutex, cq.cond, cq.comp_events_completed, read.completion_events);
-        await_acknowledgements(cq.mutex, cq.cond, cq.async_events_completed, read.async_events);
+        cq.owner->await(cq.acknowledgements(), read.completion_events, cq.events_handed_out);
+        cq.owner->await(cq.async_acknowledgements(), read.async_events, cq.async_events_handed_out);
         delete &cq;
     });
 }

@@ -41,7 +41,12 @@ struct Cq : ibv_cq_ex {
     void reset(Qp& qp, const abi::ModifyQp::Reply& progress);
     void detach(Qp& qp, const abi::CompletionCounts& made);
 
+    Acknowledgements acknowledgements() { return {mutex, cond, comp_events_completed}; }
+    Acknowledgements async_acknowledgements() { return {mutex, cond, async_events_completed}; }
+
     Context* owner = nullptr;
+    uint32_t events_handed_out = 0;
+    uint32_t async_events_handed_out = 0;
     // Held from ibv_start_poll to ibv_end_poll, while the program's own code runs. So it guards
     // only the copy of the current entry, and no other verb takes it.
     QueueLock batch_lock;
@@ -68,6 +73,7 @@ private:
     QueueLock lock_;
     std::vector<CompletionRing<Qp>> rings_;  // by worker
     size_t turn_ = 0;
+    uint32_t asked_ = 0;
     abi::CqHeader* header_ = nullptr;
     // Once the daemon has gone, only those that may still have something to flush.
     std::set<Qp*> qps_;

@@ -1,6 +1,5 @@
 // Completion channels and async events.
-#include <semaphore.h>
-
+#include "shim/signals.hpp"
 #include "verbs/channel.hpp"
 #include "verbs/cq.hpp"
 
@@ -26,30 +25,60 @@ Subject subject_of(ibv_event_type type) {
     }
 }
 
-// Waits for one, unless the descriptor is non-blocking. With `none`, errno says why.
-enum class Read : uint8_t { event, none, end };
-
-Read read_event(int descriptor, abi::Event& event) {
-    const ssize_t size = ::read(descriptor, &event, sizeof event);
-    if (size == sizeof event) return Read::event;
-    return size == 0 || (size < 0 && errno == ECONNRESET) ? Read::end : Read::none;
+// Calls `visit` with the CQ, QP or SRQ that an async event is about, if there is one.
+template <class Visit>
+void with_subject(const ibv_async_event& event, Visit visit) {
+    switch (subject_of(event.event_type)) {
+    case Subject::cq: return visit(ours<Cq>(event.element.cq));
+    case Subject::qp: return visit(ours<Qp>(event.element.qp));
+    case Subject::srq: return visit(ours<Srq>(event.element.srq));
+    case Subject::device: return;
+    }
 }
 
-// Another thread has destroyed what this one waits on, so none of that may be touched. On Linux
-// the wait goes on until it is cancelled, or interrupted as a read is.
-int wait_for_ever() {
-    sem_t never;
-    ::sem_init(&never, 0, 0);
-    return ::sem_wait(&never);
+ibv_async_event to_async_event(const abi::Event& event) {
+    ibv_async_event out{.event_type = static_cast<ibv_event_type>(event.type)};
+    switch (subject_of(out.event_type)) {
+    case Subject::cq: out.element.cq = reinterpret_cast<Cq*>(event.cookie)->verbs(); break;
+    case Subject::qp: out.element.qp = &reinterpret_cast<Qp*>(event.cookie)->qp_base; break;
+    case Subject::srq: out.element.srq = reinterpret_cast<Srq*>(event.cookie); break;
+    case Subject::device: out.element.port_num = 1;
+    }
+    return out;
 }
 
-Cq* last_event(CompletionChannel& channel) {
-    Context::of(channel.context).mark_dead();
-    const std::scoped_lock lock(channel.lock);
-    std::set<Cq*>& owed = channel.owed_last_event;
-    if (!owed.empty()) return owed.extract(owed.begin()).value();
+// Reads the next event, and waits for it unless the descriptor is non-blocking. Then, under the
+// gate's lock, it calls hand_out(event) and returns its result. Otherwise it returns -1.
+//
+// The event is null once the daemon has gone. Nobody withdraws the events of a destroyed object
+// then, so none that is still in the socket can be trusted.
+template <class HandOut>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the originals may go during the read
+int read_event(Context& context, std::shared_ptr<EventGate> gate, shim::OpenFile socket,
+               HandOut hand_out) {
+    abi::Event event{};
+    const ssize_t size = ::read(socket.fd(), &event, sizeof event);
+    const bool has_ended = size == 0 || (size < 0 && errno == ECONNRESET);
+    if (size != sizeof event && !has_ended) return -1;
+    if (const std::scoped_lock lock(gate->lock); !gate->context_is_closed) {
+        if (!has_ended && !context.is_dead()) return hand_out(&event);
+        if (socket.is_still_open()) {
+            context.mark_dead();
+            return hand_out(nullptr);
+        }
+    }
+    // Another thread has destroyed the channel or closed the context.
+    if (socket.is_still_open() && (::fcntl(socket.fd(), F_GETFL) & O_NONBLOCK)) {
+        errno = EAGAIN;
+    } else {
+        shim::wait_for_interruption();
+    }
+    return -1;
+}
+
+int fail_without_daemon() {
     errno = EIO;
-    return nullptr;
+    return -1;
 }
 
 }  // namespace
@@ -59,10 +88,11 @@ UROCE_VERB ibv_comp_channel* ibv_create_comp_channel(ibv_context* verbs) {
         auto channel = std::make_unique<CompletionChannel>();
         std::vector<Fd> descriptors;
         channel->handle = Context::of(verbs).call(abi::CreateChannel{}, {}, &descriptors).handle;
-        channel->socket = GuestFd(std::move(descriptors.at(0)));
-        channel->context_is_closed = Context::of(verbs).is_closed;
+        channel->socket = shim::OwnedFile(std::move(descriptors.at(0)));
+        channel->owner = &Context::of(verbs);
+        channel->gate = Context::of(verbs).gate;
         channel->context = verbs;
-        channel->fd = channel->socket.number();
+        channel->fd = channel->socket.fd();
         return channel.release();
     });
 }
@@ -71,62 +101,48 @@ UROCE_VERB int ibv_destroy_comp_channel(ibv_comp_channel* verbs) {
     return status_of([&] {
         auto& channel = ours<CompletionChannel>(verbs);
         Context& context = Context::of(verbs->context);
-        // First, so that a thread that waits on it can tell this from the daemon's end.
-        if (const std::scoped_lock lock(channel.lock); channel.refcnt == 0) channel.socket.close();
+        // A thread that waits on it wakes as the daemon closes its end, and must find ours gone.
+        const std::scoped_lock lock(context.gate->lock);
         context.destroy(channel.handle);
+        if (channel.refcnt != 0) fail(EBUSY, "the daemon has gone, and could not refuse");
         delete &channel;
     });
 }
 
 UROCE_VERB int ibv_get_cq_event(ibv_comp_channel* verbs, ibv_cq** out, void** cq_context) {
-    abi::Event event{};
     auto& channel = ours<CompletionChannel>(verbs);
-    const FileIdentity socket = channel.socket;
-    const Read result = read_event(channel.fd, event);
-    if (result == Read::end && (!socket.still_holds() || *channel.context_is_closed))
-        return wait_for_ever();
-    Cq* cq = result == Read::end ? last_event(channel) : reinterpret_cast<Cq*>(event.cookie);
-    if (!cq) return -1;
-    *out = cq->verbs();
-    *cq_context = cq->cq_context;
-    return 0;
+    const auto hand_out = [&](const abi::Event* event) {
+        if (!event && channel.owed_last_event.empty()) return fail_without_daemon();
+        Cq* cq = event ? reinterpret_cast<Cq*>(event->cookie)
+                       : channel.owed_last_event.extract(channel.owed_last_event.begin()).value();
+        ++cq->events_handed_out;
+        *out = cq->verbs();
+        *cq_context = cq->cq_context;
+        return 0;
+    };
+    return read_event(*channel.owner, channel.gate, channel.socket, hand_out);
 }
 
 UROCE_VERB void ibv_ack_cq_events(ibv_cq* cq, unsigned count) {
-    acknowledge(cq->mutex, cq->cond, cq->comp_events_completed, count);
+    ours<Cq>(cq).acknowledgements().add(count);
 }
 
 UROCE_VERB int ibv_get_async_event(ibv_context* verbs, ibv_async_event* out) {
-    abi::Event event{.type = IBV_EVENT_DEVICE_FATAL};
     Context& context = Context::of(verbs);
-    const FileIdentity socket = context.async_events;
-    const Read result = read_event(verbs->async_fd, event);
-    if (result == Read::none) return -1;
-    if (result == Read::end) {
-        if (!socket.still_holds()) return wait_for_ever();
-        context.mark_dead();
-        errno = EIO;
-        if (context.fatal_reported.exchange(true)) return -1;
-    }
-
-    *out = {.event_type = static_cast<ibv_event_type>(event.type)};
-    switch (subject_of(out->event_type)) {
-    case Subject::cq: out->element.cq = reinterpret_cast<Cq*>(event.cookie)->verbs(); break;
-    case Subject::qp: out->element.qp = &reinterpret_cast<Qp*>(event.cookie)->qp_base; break;
-    case Subject::srq: out->element.srq = reinterpret_cast<Srq*>(event.cookie); break;
-    case Subject::device: out->element.port_num = 1;
-    }
-    return 0;
+    const auto hand_out = [&](const abi::Event* event) {
+        if (!event) {
+            *out = to_async_event({.type = IBV_EVENT_DEVICE_FATAL});
+            return std::exchange(context.fatal_reported, true) ? fail_without_daemon() : 0;
+        }
+        *out = to_async_event(*event);
+        with_subject(*out, [](auto& subject) { ++subject.async_events_handed_out; });
+        return 0;
+    };
+    return read_event(context, context.gate, context.async_events, hand_out);
 }
 
 UROCE_VERB void ibv_ack_async_event(ibv_async_event* event) {
-    const auto& [cq, qp, srq] = std::tie(event->element.cq, event->element.qp, event->element.srq);
-    switch (subject_of(event->event_type)) {
-    case Subject::cq: return acknowledge(cq->mutex, cq->cond, cq->async_events_completed, 1);
-    case Subject::qp: return acknowledge(qp->mutex, qp->cond, qp->events_completed, 1);
-    case Subject::srq: return acknowledge(srq->mutex, srq->cond, srq->events_completed, 1);
-    case Subject::device: return;
-    }
+    with_subject(*event, [](auto& subject) { subject.async_acknowledgements().add(1); });
 }
 
 }  // namespace uroce::verbs

@@ -100,8 +100,9 @@ bool wrappers_may_allocate() { return allocator_is_glibc; }
 [[gnu::constructor(101)]] static void find_allocator() {
     next_realloc.find(), next_brk.find(), next_sbrk.find();
     // Valgrind replaces the allocator inside the C library.
-    allocator_is_glibc = library_of(next_free.find()) == library_of(::gnu_get_libc_version()) &&
-                         !RUNNING_ON_VALGRIND;
+    allocator_is_glibc =
+        shim::library_of(next_free.find()) == shim::library_of(::gnu_get_libc_version()) &&
+        !RUNNING_ON_VALGRIND;
 }
 
 }  // namespace uroce::verbs

@@ -4,7 +4,6 @@
 #include <fmt/core.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 
@@ -19,7 +18,6 @@
 #include "base/pages.hpp"
 #include "shim/saved_errno.hpp"
 #include "shim/uncancellable.hpp"
-#include "verbs/descriptor.hpp"
 
 namespace uroce::verbs {
 namespace {
@@ -59,19 +57,8 @@ constexpr unsigned long kQueryArea = _IOWR('f', 17, AreaQuery);
 // Finds mappings by rising addresses, with little stack and no allocation.
 class Areas {
 public:
-    static void keep_spare(int maps) {
-        struct stat status{};
-        if (!peek_at(maps, status)) return;
-        spare_ = maps;
-        spare_inode_ = status.st_ino;
-    }
-
-    int descriptor() const {
-        if (file_) return file_.get();
-        struct stat status{};
-        const int spare = spare_;
-        return peek_at(spare, status) && status.st_ino == spare_inode_ ? spare : -1;
-    }
+    explicit Areas(const shim::OpenFile& spare)
+        : spare_(spare.fd()), file_(spare ? Fd() : open_maps()) {}
 
     std::optional<Area> at(uint64_t address) {
         Area area;
@@ -92,8 +79,12 @@ public:
     }
 
 private:
-    // An older kernel has only the text.
+    int descriptor() const { return file_ ? file_.get() : spare_; }
+
+    // An older kernel has only the text. Two threads that read it through one open file would make
+    // the kernel start over at each read, and it ends with the thread that opened it.
     std::optional<Area> read_up_to(uint64_t address) {
+        if (!file_ && offset_ == 0) file_ = open_maps();
         for (std::array<char, 384> line; read_line(line);) {
             Area area;
             char rights[5]{};
@@ -132,9 +123,8 @@ private:
 
     const shim::SavedErrno saved_errno_;
     const shim::Uncancellable uncancellable_;
-    const Fd file_ = open_maps();
-    static inline std::atomic<int> spare_ = -1;
-    static inline std::atomic<ino_t> spare_inode_ = 0;
+    const int spare_;
+    Fd file_;
     off_t offset_ = 0;
     std::array<char, 1024> text_;
     std::string_view unread_;
@@ -142,25 +132,23 @@ private:
 
 Fd open_if_mapped(const char* name, const Area& area) {
     Fd path(::open(name, O_PATH | O_CLOEXEC));
-    struct stat status{};
-    const bool same = path && ::fstat(path.get(), &status) == 0 && status.st_ino == area.inode &&
-                      status.st_dev == area.device;
-    return same ? std::move(path) : Fd();
+    return shim::OpenFile(path.get()).is_file(area.device, area.inode) ? std::move(path) : Fd();
 }
 
 // Only a privileged process may open /proc/self/map_files. A file without a name is looked for
 // among the newest descriptors, then among the first.
-Fd find_file(const Area& area, int newest) {
+Fd find_file(const Area& area) {
     constexpr int kMostTried = 128;
     const std::string_view name = area.name.data();
     if (!name.ends_with(" (deleted)")) return open_if_mapped(area.name.data(), area);
     if (name.starts_with("/dev/zero") || name.starts_with("/SYSV") ||
         name.starts_with("/anon_hugepage"))
         return {};
+    const int newest = std::max(Fd(::open("/", O_PATH | O_CLOEXEC)).get(), 0);
     for (int tried = 0; tried < 2 * kMostTried; ++tried) {
         const int number =
             tried < std::min(newest, kMostTried) ? newest - 1 - tried : 2 * kMostTried - 1 - tried;
-        if (struct stat status{}; peek_at(number, status) && status.st_ino == area.inode)
+        if (shim::OpenFile(number).is_file(area.device, area.inode))
             if (Fd path =
                     open_if_mapped(fmt::format("/proc/thread-self/fd/{}", number).c_str(), area))
                 return path;
@@ -206,10 +194,9 @@ Alias::~Alias() {
     --aliases;
 }
 
-SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps) {
+SharedPages MemoryMap::examine(abi::RegisterRegion& region) const {
     const Interval pages = pages_of(region.address, region.length);
-    Areas::keep_spare(spare_maps);
-    Areas areas;
+    Areas areas(spare_);
     SharedPages shared;
     Interval whole;
     bool is_anonymous = true;
@@ -228,7 +215,7 @@ SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps) {
         if (holds_all) {
             if (alias) region.alias = alias.start() + (region.address - pages.from);
             region.file_offset = area->offset + (region.address - area->addresses.from);
-            shared.file = find_file(*area, areas.descriptor());
+            shared.file = find_file(*area);
         }
         if (alias) shared.aliases.push_back(std::move(alias));
         if (holds_all) return shared;
@@ -240,10 +227,12 @@ SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps) {
     return shared;
 }
 
-Interval mapping_at(uint64_t address) { return Areas().at(address).value_or(Area()).addresses; }
+Interval MemoryMap::mapping_at(uint64_t address) const {
+    return Areas(spare_).at(address).value_or(Area()).addresses;
+}
 
-bool is_split(Interval pages, bool alike) {
-    Areas areas;
+bool MemoryMap::is_split(Interval pages, bool alike) const {
+    Areas areas(spare_);
     unsigned count = 0;
     std::tuple<uint8_t, dev_t, uint64_t, uint64_t> first;
     for (uint64_t next = pages.from; next < pages.to; ++count) {

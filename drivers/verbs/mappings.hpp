@@ -8,6 +8,7 @@
 #include "abi/commands.hpp"
 #include "base/fd.hpp"
 #include "base/interval_set.hpp"
+#include "shim/open_file.hpp"
 
 namespace uroce::verbs {
 
@@ -47,16 +48,27 @@ struct SharedPages {
 };
 
 Fd open_maps();
-// Fills in what the region says of its mappings. From now on, `spare_maps` serves
-// wherever open_maps fails.
-SharedPages examine_mappings(abi::RegisterRegion& region, int spare_maps);
 
-// These two neither allocate nor change errno.
+// Asks the kernel about the process's mappings.
+class MemoryMap {
+public:
+    // `spare` is from an earlier open_maps, or empty. It saves opening the file again, and serves
+    // once the program can open no more files, or has left /proc behind.
+    explicit MemoryMap(shim::OpenFile spare) : spare_(spare) {}
 
-// Empty if nothing is mapped there.
-Interval mapping_at(uint64_t address);
-// Whether the pages are several mappings with no gap between them. `alike` also wants them
-// private, and such that the kernel could have joined them.
-bool is_split(Interval pages, bool alike);
+    // Fills in what the region says of its mappings.
+    SharedPages examine(abi::RegisterRegion& region) const;
+
+    // These two neither allocate nor change errno.
+
+    // Empty if nothing is mapped there.
+    Interval mapping_at(uint64_t address) const;
+    // Whether the pages are several mappings with no gap between them. `alike` also wants them
+    // private, and such that the kernel could have joined them.
+    bool is_split(Interval pages, bool alike) const;
+
+private:
+    shim::OpenFile spare_;
+};
 
 }  // namespace uroce::verbs

@@ -12,14 +12,16 @@ namespace {
 struct Region : ibv_mr {
     using Base = ibv_mr;
 
-    // After the daemon has taken this definition.
-    void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined, Aliases aliases) {
+    // After the daemon has taken this definition. It cannot fail.
+    void take_effect(ibv_pd* domain, const abi::RegisterRegion& defined,
+                     Registrations::Prepared prepared, Aliases aliases) {
         definition = defined;
         pd = domain;
         pd_use = use(domain);
         addr = defined.device_memory ? nullptr : reinterpret_cast<void*>(defined.address);
         length = defined.length;
-        Context::of(context).registrations_if_any()->add(*this, defined, std::move(aliases));
+        Context::of(context).registrations_if_any()->add(*this, defined, std::move(prepared),
+                                                         std::move(aliases));
         if (is_pinned(defined) && (defined.access & IBV_ACCESS_LOCAL_WRITE))
             expect_daemon_to_fill(addr, length);
     }
@@ -50,17 +52,16 @@ struct DeviceMemory : ibv_dm {
     size_t length = 0;
 };
 
-// Also notes in the region what lies behind it.
+// Also notes in the region what lies behind it, in place of what did before.
 SharedPages pin(Context& context, abi::RegisterRegion& region) {
-    region.mappings = {};
-    region.is_anonymous = false;
-    region.alias = 0;
+    region = {region.pd,      region.device_memory, region.access,
+              region.address, region.length,        region.iova};
     if (!is_pinned(region) || region.length > ~region.address) return {};
     const bool writable = region.access & IBV_ACCESS_LOCAL_WRITE;
     if (!fault_in(region.address, region.length, writable))
         context.reject(EFAULT, "ibv_reg_mr: the {} bytes at {:#x} are not all mapped and {}",
                        region.length, region.address, writable ? "writable" : "readable");
-    return examine_mappings(region, context.is_dead() ? -1 : context.connection().spare_maps());
+    return MemoryMap(context.spare_maps()).examine(region);
 }
 
 // Gives RegisterRegion or ReregisterRegion.
@@ -70,11 +71,13 @@ auto define(Context& context, const Command& command, const SharedPages& shared)
     return context.call(command, {&file, shared.file ? 1U : 0U});
 }
 
+// The region is defined by now. If the daemon has no memory for this, it follows the program's own
+// mapping of those pages, as it does where the kernel makes no alias.
 void move_to_aliases(Context& context, const abi::RegisterRegion& region, abi::Handle handle,
                      const Aliases& aliases) {
     if (region.alias) return;
     for (const Alias& alias : aliases)
-        context.call(abi::AliasRegion{handle, alias.original(), alias.start()});
+        context.try_call(abi::AliasRegion{handle, alias.original(), alias.start()});
 }
 
 ibv_mr* register_region(ibv_pd* pd, abi::RegisterRegion definition) {
@@ -82,12 +85,13 @@ ibv_mr* register_region(ibv_pd* pd, abi::RegisterRegion definition) {
         Context& context = Context::of(pd->context);
         SharedPages shared = pin(context, definition);
         auto region = std::make_unique<Region>();
+        auto prepared = Registrations::prepare(*region, definition);
         const abi::Keyed reply = define(context, definition, shared);
         move_to_aliases(context, definition, reply.handle, shared.aliases);
         region->context = pd->context;
         region->handle = reply.handle;
         region->lkey = region->rkey = reply.key;
-        region->take_effect(pd, definition, std::move(shared.aliases));
+        region->take_effect(pd, definition, std::move(prepared), std::move(shared.aliases));
         return region.release();
     });
 }
@@ -131,6 +135,7 @@ ibv_dm* alloc_device_memory(ibv_context* verbs, ibv_alloc_dm_attr* attributes) {
         if (attributes->comp_mask || attributes->log_align_req > kLargestAlignment)
             context.reject(EINVAL, "ibv_alloc_dm: comp_mask is not 0, or the alignment is over 64");
         const auto reply = context.call(abi::AllocDeviceMemory{attributes->length});
+        const DestroyOnFailure undo(context, reply.handle);
         const auto write = [](ibv_dm* dm, uint64_t offset, const void* from, size_t size) {
             const auto& memory = ours<DeviceMemory>(dm);
             const int error = memory.check_copy(offset, size);
@@ -210,10 +215,12 @@ UROCE_VERB int ibv_rereg_mr(ibv_mr* verbs, int flags, ibv_pd* pd, void* address,
                                 !(wanted.access & ~had & IBV_ACCESS_LOCAL_WRITE) &&
                                 !((wanted.access ^ had) & IBV_ACCESS_ON_DEMAND);
         SharedPages shared = same_pages ? SharedPages() : pin(context, wanted);
+        auto prepared = Registrations::prepare(region, wanted);
         define(context, abi::ReregisterRegion{region.handle, wanted, same_pages}, shared);
         move_to_aliases(context, wanted, region.handle, shared.aliases);
         Aliases aliases = region.lose_effect(same_pages);
-        region.take_effect(pd, wanted, std::move(same_pages ? aliases : shared.aliases));
+        region.take_effect(pd, wanted, std::move(prepared),
+                           std::move(same_pages ? aliases : shared.aliases));
     });
     return error ? IBV_REREG_MR_ERR_INPUT : 0;
 }

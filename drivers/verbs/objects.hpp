@@ -55,9 +55,13 @@ inline uint32_t reported(uint32_t asked, uint32_t granted) {
 
 struct Srq : ibv_srq {
     using Base = ibv_srq;
+    Acknowledgements async_acknowledgements() { return {mutex, cond, events_completed}; }
+
     std::optional<uint32_t> number;  // if it is for XRC
+    uint32_t async_events_handed_out = 0;
 
     QueueLock lock;
+    uint32_t asked = 0;
     ibv_srq_attr size{};  // as reported
     ReceiveRing<Context> receives;
 };
@@ -70,8 +74,12 @@ struct Qp : ibv_qp_ex {
     void set_state(ibv_qp_state to) {
         std::atomic_ref(qp_base.state).store(to, std::memory_order_relaxed);
     }
+    Acknowledgements async_acknowledgements() {
+        return {qp_base.mutex, qp_base.cond, qp_base.events_completed};
+    }
 
     Context* owner = nullptr;
+    uint32_t async_events_handed_out = 0;
     unsigned worker = 0;
     ibv_qp_cap capacities{};  // as reported
     bool signals_all = false;

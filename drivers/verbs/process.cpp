@@ -38,15 +38,7 @@ abi::Token process_token() {
 
 uint64_t fork_count() { return forks; }
 
-SignalsDeferred::SignalsDeferred() {
-    sigset_t deferred;
-    ::sigfillset(&deferred);
-    for (const int signal : {SIGSEGV, SIGBUS, SIGSYS, SIGTRAP, SIGINT, SIGTERM})
-        ::sigdelset(&deferred, signal);
-    ::pthread_sigmask(SIG_BLOCK, &deferred, &before_);
-}
-
-ProcessLock::ProcessLock() { process_lock.lock(); }
+ProcessLock::ProcessLock(During during) : DeferredSignals(during) { process_lock.lock(); }
 ProcessLock::~ProcessLock() { process_lock.unlock(); }
 
 Context*& ProcessLock::first_context() const { return open_contexts; }

@@ -5,12 +5,12 @@
 #pragma once
 
 #include <atomic>
-#include <csignal>
 #include <cstdint>
 #include <mutex>
 #include <utility>
 
 #include "abi/commands.hpp"
+#include "shim/signals.hpp"
 
 namespace uroce::verbs {
 
@@ -36,23 +36,12 @@ private:
     bool was_;
 };
 
-// For a brief hold of such a lock. A garbage collector stops threads with a signal, and then calls
-// mprotect. Faults and the signals that end a program still come at once.
-class SignalsDeferred {
-public:
-    SignalsDeferred();
-    SignalsDeferred(const SignalsDeferred&) = delete;
-    ~SignalsDeferred() { ::pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
-
-private:
-    sigset_t before_;
-};
-
 // Guards the list of contexts and their registered ranges. An allocator may want it with its own
-// lock held, so nothing may allocate or free under it.
-class ProcessLock : SignalsDeferred, InsideShim {
+// lock held, so nothing may allocate or free under it. A garbage collector stops threads with a
+// signal and then calls mprotect, so no handler runs under it.
+class ProcessLock : shim::DeferredSignals, InsideShim {
 public:
-    ProcessLock();
+    explicit ProcessLock(During during = During::brief_work);
     ~ProcessLock();
 
     Context*& first_context() const;

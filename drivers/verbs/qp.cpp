@@ -88,6 +88,7 @@ ibv_qp* create_qp(ibv_context* verbs, ibv_qp_init_attr_ex* wanted) {
             context.handle_of(base.send_cq), context.handle_of(base.recv_cq),
             context.handle_of(base.srq), wanted->cap, wanted->sq_sig_all != 0,
             reinterpret_cast<uint64_t>(qp.get()), extended ? wanted->send_ops_flags : 0});
+        const DestroyOnFailure undo(context, reply.handle);
 
         qp->pd_use = use(base.pd);
         base.handle = reply.handle;
@@ -200,8 +201,7 @@ UROCE_VERB int ibv_destroy_qp(ibv_qp* verbs) {
         Qp& qp = ours<Qp>(verbs);
         const abi::Destroy::Reply read = qp.owner->destroy(verbs->handle);
         for_each_cq(qp, [&](Cq& cq) { cq.detach(qp, read.completions); });
-        await_acknowledgements(verbs->mutex, verbs->cond, verbs->events_completed,
-                               read.async_events);
+        qp.owner->await(qp.async_acknowledgements(), read.async_events, qp.async_events_handed_out);
         delete &qp;
     });
 }

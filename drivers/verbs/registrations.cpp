@@ -6,19 +6,27 @@
 namespace uroce::verbs {
 
 // Nodes are made before the lock is taken, and freed after it.
-void Registrations::add(const ibv_mr& region, const abi::RegisterRegion& definition,
-                        Aliases aliases) {
-    if (!is_pinned(definition)) return;
+Registrations::Prepared Registrations::prepare(const ibv_mr& region,
+                                               const abi::RegisterRegion& definition) {
+    if (!is_pinned(definition)) return {};
     const Interval pages =
         definition.alias ? Interval() : pages_of(definition.address, definition.length);
-    decltype(regions_) entry;
-    entry.emplace(&region, Entry{pages, std::move(aliases)});
-    auto node = pages_.make_node(pages, &region);
-    const bool is_readable = definition.is_anonymous && wrappers_are_in_effect();
+    decltype(regions_) entries;
+    entries.emplace(&region, Entry{pages});
+    Prepared prepared{entries.extract(&region)};
+    if (!pages.empty()) prepared.pages = decltype(pages_)::make_node(pages, &region);
+    return prepared;
+}
+
+void Registrations::add(const ibv_mr& region, const abi::RegisterRegion& definition,
+                        Prepared prepared, Aliases aliases) {
+    if (!prepared.entry) return;
+    prepared.entry.mapped().aliases = std::move(aliases);
+    const bool is_readable = definition.is_anonymous && wrappers_see_protection();
 
     const ProcessLock lock;
-    regions_.merge(entry);
-    if (!pages.empty()) pages_.insert(std::move(node));
+    regions_.insert(std::move(prepared.entry));
+    if (prepared.pages) pages_.insert(std::move(prepared.pages));
     owner_ = ::getpid();
     ++count_;
     if (is_readable)

@@ -34,8 +34,12 @@ public:
 
     abi::MemoryStatus& status() const { return status_.as<abi::MemoryStatus>(); }
 
+    // Holds the memory that `add` needs, so that nothing can fail once the daemon has the region.
+    struct Prepared;
+    static Prepared prepare(const ibv_mr& region, const abi::RegisterRegion& definition);
     // Either may be called for a region that is not pinned, or not this process's.
-    void add(const ibv_mr& region, const abi::RegisterRegion& definition, Aliases aliases);
+    void add(const ibv_mr& region, const abi::RegisterRegion& definition, Prepared prepared,
+             Aliases aliases);
     Aliases remove(const ibv_mr& region, bool keeps_pages);
 
     // May be true of pages that were registered once, and have moved.
@@ -89,6 +93,11 @@ private:
     std::map<const ibv_mr*, Entry> regions_;
     IntervalSet<const ibv_mr> pages_;
     Interval moved_;
+};
+
+struct Registrations::Prepared {
+    decltype(regions_)::node_type entry;
+    decltype(pages_)::Node pages;
 };
 
 }  // namespace uroce::verbs

@@ -6,6 +6,7 @@ namespace {
 void adopt(Srq& srq, uint32_t asked, const abi::CreateSrq::Reply& reply) {
     const uint32_t granted = reply.attributes.max_wr;
     srq.receives.adopt(Context::of(srq.context).map(reply.ring), {asked, granted});
+    srq.asked = asked;
     srq.size.max_wr = reported(asked, granted);
 }
 
@@ -27,6 +28,7 @@ ibv_srq* create_srq(ibv_context* verbs, ibv_srq_init_attr_ex* wanted) {
             abi::CreateSrq{context.handle_of(wanted->pd), xrc ? ours<Xrcd>(wanted->xrcd).handle : 0,
                            xrc ? context.handle_of(wanted->cq) : 0, wanted->attr,
                            reinterpret_cast<uint64_t>(srq.get())});
+        const DestroyOnFailure undo(context, reply.handle);
         srq->context = verbs;
         srq->srq_context = wanted->srq_context;
         srq->pd = wanted->pd;
@@ -64,14 +66,17 @@ UROCE_VERB ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* wanted) {
 UROCE_VERB int ibv_modify_srq(ibv_srq* verbs, ibv_srq_attr* attributes, int mask) {
     return status_of([&] {
         Srq& srq = ours<Srq>(verbs);
+        const auto ask = [&](uint32_t size) {
+            return Context::of(srq.context)
+                .call(abi::ModifySrq{srq.handle,
+                                     static_cast<uint32_t>(mask),
+                                     {size, attributes->max_sge, attributes->srq_limit}});
+        };
         // Only a resize has to hold up posts.
-        std::unique_lock lock(srq.lock, std::defer_lock);
-        if (mask & IBV_SRQ_MAX_WR) lock.lock();
-        const auto reply =
-            Context::of(srq.context)
-                .call(abi::ModifySrq{srq.handle, static_cast<uint32_t>(mask), *attributes});
-        if (!lock) return;
-        adopt(srq, attributes->max_wr, reply);
+        if (!(mask & IBV_SRQ_MAX_WR)) return void(ask(attributes->max_wr));
+        const std::scoped_lock lock(srq.lock);
+        resize_queue(attributes->max_wr, srq.asked, ask,
+                     [&](uint32_t size, const auto& reply) { adopt(srq, size, reply); });
         attributes->max_wr = srq.size.max_wr;
     });
 }
@@ -88,8 +93,9 @@ UROCE_VERB int ibv_query_srq(ibv_srq* verbs, ibv_srq_attr* attributes) {
 UROCE_VERB int ibv_destroy_srq(ibv_srq* verbs) {
     return status_of([&] {
         Srq& srq = ours<Srq>(verbs);
-        const abi::Destroy::Reply read = Context::of(srq.context).destroy(srq.handle);
-        await_acknowledgements(srq.mutex, srq.cond, srq.events_completed, read.async_events);
+        Context& context = Context::of(srq.context);
+        const abi::Destroy::Reply read = context.destroy(srq.handle);
+        context.await(srq.async_acknowledgements(), read.async_events, srq.async_events_handed_out);
         delete &srq;
     });
 }

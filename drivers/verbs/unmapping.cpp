@@ -20,7 +20,12 @@
 namespace uroce::verbs {
 namespace {
 
+// A thread takes away the rights of a key without any call.
+constinit std::atomic<bool> has_protection_keys = false;
+
 Interval pages_at(const void* start, size_t size) { return pages_of(number(start), size); }
+
+MemoryMap memory_map() { return MemoryMap(spare_maps()); }
 
 // Each takes the function that makes the call, and then its arguments.
 
@@ -45,7 +50,7 @@ void* remap_in_parts(auto& call, Interval whole, size_t size, int flags, void* t
     const Interval kept{whole.from, whole.from + std::min(size, whole.size())};
     const uint64_t growth = size - kept.size();
     if (!(flags & MREMAP_FIXED)) {
-        const Interval last = mapping_at(kept.to - 1) & kept;
+        const Interval last = memory_map().mapping_at(kept.to - 1) & kept;
         if (!(flags & MREMAP_DONTUNMAP) &&
             call(pointer(last.from), last.size(), last.size() + growth, 0, nullptr) != MAP_FAILED)
             return pointer(whole.from);
@@ -54,7 +59,7 @@ void* remap_in_parts(auto& call, Interval whole, size_t size, int flags, void* t
         if (target == MAP_FAILED) return target;
     }
     for (Interval part{kept.from, kept.from}; part.to < kept.to;) {
-        part = mapping_at(part.to) & Interval{part.to, kept.to};
+        part = memory_map().mapping_at(part.to) & Interval{part.to, kept.to};
         if (part.empty() ||
             call(pointer(part.from), part.size(), part.size() + (part.to == kept.to ? growth : 0),
                  flags | MREMAP_FIXED,
@@ -73,10 +78,10 @@ void* remap(auto& call, void* start, size_t old_size, size_t size, int flags, vo
     const bool only_moves =
         flags == (MREMAP_MAYMOVE | MREMAP_FIXED) && page_end(size) == pages.size();
     bool in_parts = only_moves && number(start) == pages.from && Registrations::have_existed() &&
-                    (pages & pages_at(target, size)).empty() && is_split(pages, false);
+                    (pages & pages_at(target, size)).empty() && memory_map().is_split(pages, false);
     void* result = in_parts ? MAP_FAILED : call(start, old_size, size, flags, target);
     in_parts = in_parts || (result == MAP_FAILED && errno == EFAULT &&
-                            Registrations::have_existed() && is_split(pages, true));
+                            Registrations::have_existed() && memory_map().is_split(pages, true));
     if (in_parts) result = remap_in_parts(call, pages, page_end(size), flags, target);
     if (result == MAP_FAILED) return result;
     replaced.lose_all();
@@ -152,7 +157,7 @@ UROCE_INTERPOSE_UNSEEN(void*, shmat, (int segment, const void* at, int flags)) {
 }
 
 UROCE_INTERPOSE_UNSEEN(int, shmdt, (const void* start)) {
-    Change change(Registrations::exist() ? mapping_at(number(start)) : Interval());
+    Change change(Registrations::exist() ? memory_map().mapping_at(number(start)) : Interval());
     const int result = next_shmdt(start);
     if (result == 0) change.lose_all();
     return result;
@@ -163,6 +168,7 @@ UROCE_INTERPOSE(int, mprotect, (void* start, size_t size, int rights)) {
 }
 
 UROCE_INTERPOSE(int, pkey_mprotect, (void* start, size_t size, int rights, int key)) {
+    if (key > 0) has_protection_keys = true;
     const Change change(pages_at(start, size));
     return next_pkey_mprotect(start, size, rights, key);
 }
@@ -197,12 +203,12 @@ UROCE_INTERPOSE(int, ioctl, (int fd, unsigned long request, ...)) {
 }
 
 // No sanitizer or allocator has a pkey_mprotect of its own.
-bool wrappers_are_in_effect() {
+bool wrappers_see_protection() {
     static constinit std::atomic<int> known = -1;
     if (known < 0)
-        known = library_of(::dlsym(::dlopen(nullptr, RTLD_LAZY), "pkey_mprotect")) ==
-                library_of(number);
-    return known;
+        known = shim::library_of(::dlsym(::dlopen(nullptr, RTLD_LAZY), "pkey_mprotect")) ==
+                shim::library_of(number);
+    return known && !has_protection_keys;
 }
 
 // An allocator cannot call dlsym, which may allocate. With -z initfirst, none has started yet.

@@ -93,6 +93,18 @@ void protected_as(int rights) {
     REQUIRE(holds(block, after));
 }
 
+// A key binds the processor, and not the NIC. Without keys the pages stay as they are.
+void behind_a_protection_key() {
+    const Nic nic;
+    uint8_t* block = map(kSize);
+    fill(block, pattern(1));
+    const int key = ::pkey_alloc(0, 0);
+    check(::pkey_mprotect(block, kSize, kReadWrite, key), "give memory a key");
+    const Mr region = reg_mr(nic.pd, block, kSize);
+    if (key >= 0) check(::pkey_set(key, PKEY_DISABLE_ACCESS), "take away a key's rights");
+    REQUIRE(Probe(region.get(), block).send(8) == pattern(1, 8));
+}
+
 // The kernel reclaims no pinned page, even when it is told to.
 void lazily_freed() {
     const Nic nic;
@@ -358,6 +370,7 @@ Table kept_memory_cases() {
         {"mprotect-read", [] { protected_as(PROT_READ); }},
         {"mprotect-none", [] { protected_as(PROT_NONE); }},
         {"mprotect-under-traffic", [] { under_traffic(protect_briefly); }},
+        {"protection-key", behind_a_protection_key},
         {"madv-free", lazily_freed},
         {"dontneed-file", file_discarded},
         {"failed-calls", after_failed_calls},

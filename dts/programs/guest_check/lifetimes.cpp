@@ -144,6 +144,49 @@ void event_outlasts_other_cqs(bool theirs_are_read) {
     REQUIRE(!is_readable(channel->fd) && !take_cq_event(channel.get()));
 }
 
+// The test kills the daemon once this has spoken.
+void await_daemon_death(const Nic& nic) {
+    say("ready");
+    ibv_port_attr port{};
+    while (ibv_query_port(nic.context, 1, &port) == 0) std::this_thread::sleep_for(1ms);
+}
+
+// The events of a destroyed object are never read, though no daemon is there to withdraw them.
+void events_unread_at_daemon_death() {
+    const Nic nic;
+    const Channel channel = create_channel(nic.context);
+    Cq destroyed = signaled_cq(nic, channel.get());
+    const Cq kept = create_cq(nic.context, 16, channel.get());
+    std::optional<Link> link(nic.pd);
+    REQUIRE(perform(link->client.qp, request(IBV_WR_RDMA_WRITE, {0, 1}), Buffer(nic.pd, 1).sge()) ==
+            IBV_WC_REM_ACCESS_ERR);
+    REQUIRE(is_readable(nic.context->async_fd, 60'000));
+    await_daemon_death(nic);
+
+    REQUIRE(ibv_destroy_comp_channel(channel.get()) == EBUSY);
+    destroyed.reset();
+    link.reset();
+    REQUIRE(take_cq_event(channel.get()) == kept.get());
+    ibv_async_event event{};
+    must(ibv_get_async_event(nic.context, &event), "get an event");
+    REQUIRE(event.event_type == IBV_EVENT_DEVICE_FATAL);
+}
+
+// One thread has the CQ's last event, and will use the CQ until it acknowledges that.
+void event_unacknowledged_at_daemon_death() {
+    const Nic nic;
+    const Channel channel = create_channel(nic.context);
+    ibv_cq* cq = create_cq(nic.context, 16, channel.get()).release();
+    await_daemon_death(nic);
+    ibv_cq* signaled = nullptr;
+    void* context = nullptr;
+    must(ibv_get_cq_event(channel.get(), &signaled, &context), "get an event");
+    std::future<int> destroyed = std::async(std::launch::async, ibv_destroy_cq, cq);
+    REQUIRE(destroyed.wait_for(100ms) == std::future_status::timeout);
+    ibv_ack_cq_events(signaled, 1);
+    must(destroyed.get(), "destroy a CQ");
+}
+
 // GID 1 is an IPv4 address, and nobody has host number 77 in its subnet.
 void verbs_during_an_arp_wait() {
     const Nic nic;
@@ -235,6 +278,8 @@ Table lifetime_cases() {
         {"device-closed", device_closed_under_a_waiter},
         {"event-outlasts-read", [] { event_outlasts_other_cqs(true); }},
         {"event-outlasts-unread", [] { event_outlasts_other_cqs(false); }},
+        {"events-unread", events_unread_at_daemon_death},
+        {"event-unacknowledged", event_unacknowledged_at_daemon_death},
         {"arp-wait", verbs_during_an_arp_wait},
         {"fork-handler-joins", [] { with_fork_handlers(fork_handler_joins_a_thread); }},
         {"fork-handler-locks", [] { with_fork_handlers(fork_handler_takes_a_lock); }},

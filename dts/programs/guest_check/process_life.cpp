@@ -1,8 +1,11 @@
 // Ordinary events in the life of a process.
+#include <fcntl.h>
 #include <grp.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+
+#include <csignal>
 
 #include "rig.hpp"
 
@@ -66,8 +69,8 @@ void on_a_small_stack() {
     });
 }
 
-// Closes every descriptor, and gives the low numbers to one end of a socket pair, which has a
-// byte to read. A socket takes whatever is written or sent to it.
+// Closes every descriptor, and gives the numbers that the shims use to one end of a socket pair,
+// which has a byte to read. A socket takes whatever is written or sent to it.
 class Squatter {
 public:
     Squatter() {
@@ -89,7 +92,7 @@ public:
     }
 
 private:
-    static constexpr int kFirst = 3, kPeer = 200;
+    static constexpr int kFirst = 3, kPeer = 300;
 };
 
 void descriptors_closed_before_opening() {
@@ -149,17 +152,88 @@ void registers_after_chroot() {
     require_lost(region.get(), block);
 }
 
-void registers_at_descriptor_limit() {
-    const Nic nic;
-    uint8_t* block = map(kSize, MAP_SHARED | MAP_ANONYMOUS);
+std::vector<Fd> take_all_descriptors() {
     const rlimit limit{64, 64};
     check(::setrlimit(RLIMIT_NOFILE, &limit), "limit the descriptors");
     std::vector<Fd> all;
     while (all.emplace_back(::dup(STDERR_FILENO))) continue;
+    return all;
+}
+
+void registers_at_descriptor_limit() {
+    const Nic nic;
+    uint8_t* block = map(kSize, MAP_SHARED | MAP_ANONYMOUS);
+    std::vector<Fd> all = take_all_descriptors();
     const Mr region = reg_mr(nic.pd, block, kSize);
     all.clear();
     protect(block, kSize, PROT_READ);
     REQUIRE(holds(block, require_live(region.get(), block, Bytes(kSize))));
+}
+
+// Large queues need a descriptor for a moment. The verbs may fail, but must leave no trace.
+void queues_grow_at_descriptor_limit() {
+    constexpr uint32_t kHuge = 1 << 19;
+    const Nic nic;
+    Pd pd(must(ibv_alloc_pd(nic.context), "allocate a PD"));
+    Cq cq = create_cq(nic.context, 16);
+    ibv_srq_init_attr small{.attr = {16, 1}}, huge{.attr = {kHuge, 1}};
+    const Srq srq(must(ibv_create_srq(nic.pd, &small), "create an SRQ"));
+    const End client(nic.pd, IBV_QPT_RC, nullptr), server(nic.pd, IBV_QPT_RC, srq.get());
+    connect_pair(client.qp, server.qp);
+    Buffer buffer(nic.pd, 1);
+    {
+        const std::vector<Fd> all = take_all_descriptors();
+        ibv_qp_init_attr wide{nullptr, cq.get(), cq.get(), nullptr, {16384, 1, 30, 1}, IBV_QPT_RC};
+        const Qp qp(ibv_create_qp(pd.get(), &wide));
+        const Srq other(ibv_create_srq(pd.get(), &huge));
+        ibv_resize_cq(server.cq, kHuge);
+        ibv_modify_srq(srq.get(), &huge.attr, IBV_SRQ_MAX_WR);
+    }
+    must(ibv_destroy_cq(cq.release()), "destroy a CQ");
+    must(ibv_dealloc_pd(pd.release()), "free a PD");
+    ibv_sge sge = buffer.sge();
+    ibv_recv_wr receive{7, nullptr, &sge, 1}, *refused = nullptr;
+    must(ibv_post_srq_recv(srq.get(), &receive, &refused), "post a receive");
+    REQUIRE(perform(client.qp, request(IBV_WR_SEND)) == IBV_WC_SUCCESS);
+    REQUIRE(next_success(server.cq).wr_id == 7);
+}
+
+// On Linux the device's descriptor gets one of their numbers, and refuses such writes.
+void writes_to_closed_streams() {
+    const Fd errors(check(::dup(STDERR_FILENO), "keep a stream"));
+    for (const int stream : {0, 1, 2}) ::close(stream);
+    Running running;
+    for (const int stream : {0, 1, 2}) ::dprintf(stream, "a line that nobody reads\n");
+    check(::dup2(errors.get(), STDERR_FILENO), "restore a stream");
+    running.require_unharmed();
+}
+
+// It counts on the numbers that open gives, and frees its buffer on the way.
+void reopens_standard_streams() {
+    const Nic nic;
+    const Mr region = reg_mr(nic.pd, map(kSize), kSize);
+    ::closefrom(0);
+    unmap(region->addr, kSize);
+    for (const int stream : {0, 1, 2}) REQUIRE(::open("/dev/null", O_RDWR) == stream);
+    ::_exit(0);
+}
+
+// Many programs clean up in their handler for SIGINT, which may come in the middle of any verb.
+void verbs_in_a_signal_handler() {
+    static const Nic nic;
+    static std::atomic<int> answers = 0;
+    const auto query = [](int /*signal*/) {
+        ibv_port_attr port{};
+        answers += ibv_query_port(nic.context, 1, &port) == 0;
+    };
+    REQUIRE(std::signal(SIGINT, query) != SIG_ERR);
+    Background interrupter([target = ::pthread_self()] {
+        ::pthread_kill(target, SIGINT);
+        std::this_thread::sleep_for(500us);
+    });
+    for (int round = 1; round <= 2000; ++round) query(0);
+    interrupter.finish();
+    REQUIRE(answers > 2000);
 }
 
 }  // namespace
@@ -176,6 +250,10 @@ Table process_life_cases() {
         {"open-then-close-all", descriptors_closed_after_opening},
         {"open-then-chroot", registers_after_chroot},
         {"open-then-descriptor-limit", registers_at_descriptor_limit},
+        {"queues-at-descriptor-limit", queues_grow_at_descriptor_limit},
+        {"closed-streams", writes_to_closed_streams},
+        {"reopened-streams", reopens_standard_streams},
+        {"verbs-in-handler", verbs_in_a_signal_handler},
         {"daemonize", daemonizes},
         {"small-stack", on_a_small_stack},
     };
