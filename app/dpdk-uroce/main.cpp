@@ -19,6 +19,7 @@
 #include "attachments.hpp"
 #include "base/text.hpp"
 #include "options.hpp"
+#include "sched/cpus.hpp"
 #include "server/server.hpp"
 #include "telemetry.hpp"
 
@@ -124,11 +125,17 @@ Fd open_capture(const std::string& path) {
 // Shows ThreadSanitizer, which cannot see EAL's ordering, that the workers have finished.
 std::atomic<unsigned> workers_finished;
 
-int run_worker(void* workers) {
+struct Launch {
+    std::deque<worker::Worker>& workers;
+    unsigned usable_cpus;
+};
+
+int run_worker(void* argument) {
+    const auto& [workers, usable_cpus] = *static_cast<Launch*>(argument);
     rte_cpuset_t cpus;
     rte_thread_get_affinity(&cpus);
-    const bool cores_to_spare = CPU_COUNT(&cpus) >= static_cast<int>(2 * rte_lcore_count());
-    static_cast<std::deque<worker::Worker>*>(workers)->at(rte_lcore_index(-1)).run(cores_to_spare);
+    workers.at(rte_lcore_index(-1))
+        .run(sched::has_cores_for_helpers(CPU_COUNT(&cpus), usable_cpus, workers.size()));
     ++workers_finished;
     return 0;
 }
@@ -146,6 +153,7 @@ int serve(Options options) {
     // EAL pins this thread, and the control plane should not have to share that one core.
     cpu_set_t all_cpus;
     check(::sched_getaffinity(0, sizeof all_cpus, &all_cpus), "find the usable CPUs");
+    const unsigned usable_cpus = sched::usable_cpus();
     const Eal eal(options.eal);
     const unsigned count = rte_lcore_count();
     if (count > abi::kMaxWorkers)
@@ -171,7 +179,8 @@ int serve(Options options) {
         server.run();
         for (worker::Worker& worker : workers) worker.stop();
     });
-    rte_eal_mp_remote_launch(run_worker, &workers, CALL_MAIN);
+    Launch launch{workers, usable_cpus};
+    rte_eal_mp_remote_launch(run_worker, &launch, CALL_MAIN);
     rte_eal_mp_wait_lcore();
     std::ignore = workers_finished.load();
     control_plane.join();

@@ -25,7 +25,7 @@ Context::Context(Device& device) : verbs_context{} {
         token_ = reply.token;
         workers_never_yield_ = reply.workers_never_yield;
         async_events = shim::OwnedFile(shim::move_aside(std::move(files[abi::kAsyncEvents])));
-        life_sign_ = Mapping(files[abi::kLifeSign].get(), sizeof(abi::LifeSign), PROT_READ);
+        daemon_page_ = Mapping(files[abi::kLifeSign].get(), sizeof(abi::DaemonPage), PROT_READ);
         registrations_ = new Registrations(files[abi::kMemoryStatus]);
         doorbells_ = {reinterpret_cast<abi::Doorbell*>(map(reply.doorbells)), reply.workers};
     } catch (...) {

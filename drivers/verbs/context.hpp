@@ -103,13 +103,14 @@ public:
     }
 
     bool is_dead() const {
-        return dead_.load(std::memory_order_relaxed) || !life_sign_.as<abi::LifeSign>().is_alive();
+        return dead_.load(std::memory_order_relaxed) || !daemon().life_sign.is_alive();
     }
     void mark_dead() { dead_ = true; }
 
     // True if it waited, and the caller must look again.
     bool wait_after_empty_poll(const void* cq) const {
-        return !workers_never_yield_ && Waiting::of_this_thread().after_empty_poll(cq, doorbells_);
+        return !workers_never_yield_ &&
+               Waiting::of_this_thread().after_empty_poll(cq, doorbells_, daemon());
     }
 
     // Null in a forked child, until its first command.
@@ -145,6 +146,7 @@ private:
     // Replaces the connection, unless another thread has.
     Connection& rejoin(const Connection& useless);
     void release();
+    const abi::DaemonPage& daemon() const { return daemon_page_.as<abi::DaemonPage>(); }
     int report(int error, fmt::string_view format, fmt::format_args args);
     [[gnu::cold]] void scatter_with_care(const abi::Cqe& entry);
 
@@ -152,7 +154,7 @@ private:
     const uint64_t forks_before_ = fork_count();
     std::span<abi::Doorbell> doorbells_;
     bool workers_never_yield_ = false;
-    Mapping life_sign_;
+    Mapping daemon_page_;
     std::atomic<bool> dead_ = false;
 
     // These own what they point to. They change by one store, which a fork cannot cut in two.

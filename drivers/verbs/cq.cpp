@@ -1,5 +1,6 @@
 #include "verbs/cq.hpp"
 
+#include "base/fence.hpp"
 #include "verbs/channel.hpp"
 #include "wire/address.hpp"
 
@@ -74,6 +75,9 @@ void Cq::arm(bool solicited_only) {
     } else {
         header_->armed = abi::Armed::any;
     }
+    // The worker publishes an entry and then looks at `armed`. The program is about to poll, so
+    // with this fence at least one of the two sees what the other did.
+    full_fence();
     // A ConnectX also sends the event for what is waiting already. The worker looks when rung.
     for (unsigned worker = 0; channel && worker < rings_.size(); ++worker)
         if (const abi::Cqe* entry = rings_[worker].peek();

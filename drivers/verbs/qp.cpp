@@ -16,16 +16,11 @@ void for_each_cq(Qp& qp, Visit visit) {
 
 // A bit for each ibv_wr_opcode that the type has.
 uint32_t opcodes_of(ibv_qp_type type) {
-    constexpr uint32_t kDatagram = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM;
-    constexpr uint32_t kConnected = kDatagram | 1 << IBV_WR_RDMA_WRITE |
-                                    1 << IBV_WR_RDMA_WRITE_WITH_IMM | 1 << IBV_WR_LOCAL_INV |
-                                    1 << IBV_WR_BIND_MW;
-    constexpr uint32_t kReliable = kConnected | 1 << IBV_WR_RDMA_READ |
-                                   1 << IBV_WR_ATOMIC_CMP_AND_SWP |
-                                   1 << IBV_WR_ATOMIC_FETCH_AND_ADD | 1 << IBV_WR_SEND_WITH_INV;
-    if (type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND) return kReliable;
-    if (type == IBV_QPT_UC) return kConnected;
-    return type == IBV_QPT_UD ? kDatagram : 0;
+    if (type == IBV_QPT_XRC_RECV) return 0;
+    uint32_t bits = 0;
+    for (uint32_t opcode = 0; opcode < abi::kWrOpcodes.size(); ++opcode)
+        bits |= uint32_t{abi::wr_opcode(opcode).is_offered_by(abi::service_of(type))} << opcode;
+    return bits;
 }
 
 void open_queues(Qp& qp, const ibv_qp_cap& asked, const abi::CreateQp::Reply& reply) {

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "abi/rings.hpp"
+#include "abi/wr_opcodes.hpp"
 #include "verbs/allowance.hpp"
 #include "verbs/entry.hpp"
 #include "verbs/memcheck.hpp"
@@ -129,10 +130,7 @@ private:
     }
 
     static bool gathers(const abi::SendWqe& request) {
-        constexpr uint32_t kGathering = 1 << IBV_WR_SEND | 1 << IBV_WR_SEND_WITH_IMM |
-                                        1 << IBV_WR_SEND_WITH_INV | 1 << IBV_WR_RDMA_WRITE |
-                                        1 << IBV_WR_RDMA_WRITE_WITH_IMM;
-        return kGathering >> request.opcode & 1;
+        return abi::wr_opcode(request.opcode).has_payload;
     }
     static ibv_sge* sges_of(abi::SendWqe& request) {
         return reinterpret_cast<ibv_sge*>(&request + 1);

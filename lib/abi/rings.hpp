@@ -94,9 +94,6 @@ struct Doorbell {
     std::atomic<uint32_t> worker_asleep;
     // In the first doorbell alone. While set, each post starts with a Consult command.
     alignas(kCacheLine) std::atomic<uint32_t> posts_may_fail;
-    // Hints for waiting programs: whether the worker has a long backlog, and where it runs.
-    std::atomic<uint32_t> worker_streaming;
-    std::atomic<uint64_t> worker_cpus;
     alignas(kCacheLine) std::atomic<uint64_t> middle[64];
     std::atomic<uint64_t> leaves[64 * 64];
 
@@ -128,12 +125,12 @@ enum SendFlag : uint8_t {
     kSendFence = IBV_SEND_FENCE,
     kSendSignaled = IBV_SEND_SIGNALED,
     kSendSolicited = IBV_SEND_SOLICITED,
-    // The slot holds the payload. With no SGEs this is IBV_SEND_INLINE. With SGEs it is a copy
-    // that spares the worker a system call, and their keys are still checked.
+    // The slot holds the payload. With no SGEs this is IBV_SEND_INLINE. With SGEs the verbs
+    // library has copied it, to spare the worker a system call, and their keys are still checked.
     kSendInline = IBV_SEND_INLINE,
 };
 
-// A send queue slot: this, then `sge_count` ibv_sge, then the payload if it is carried.
+// A send queue slot: this, then `sge_count` ibv_sge, then any inline data.
 struct SendWqe {
     struct Rdma {
         uint64_t address;
@@ -177,7 +174,7 @@ struct ReceiveWqe {
 
 enum CqeFlag : uint8_t {
     kCqeSend = 1 << 0,
-    // The poller copies `byte_len` bytes from `payload` to `target`.
+    // Scatter to CQE: the poller copies `byte_len` bytes from `payload` to `target`.
     kCqeInlineScatter = 1 << 1,
 };
 

@@ -33,11 +33,11 @@ public:
     PinTable* pins = nullptr;
 };
 
-// Where bytes are: in a program's memory or, without a space, in the daemon's own.
+// A DMA address: in a program's memory or, without a space, in the daemon's own.
 struct Address {
     AddressSpace* space = nullptr;
-    uint64_t address = 0;
-    // If set, the address is that at registration, and this knows where the pages are now.
+    uint64_t value = 0;
+    // If set, the value is the address at registration, and this knows where the pages are now.
     Pin* pin = nullptr;
 
     bool operator==(const Address&) const = default;

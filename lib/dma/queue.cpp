@@ -6,6 +6,7 @@
 #include <mutex>
 #include <utility>
 
+#include "base/fence.hpp"
 #include "base/store_once.hpp"
 #include "dma/pin_table.hpp"
 
@@ -16,57 +17,48 @@ namespace {
 // because two programs may see the same shared word at different ones.
 std::mutex atomics_lock;
 
-void* pointer(const Address& place) { return reinterpret_cast<void*>(place.address); }
+void* pointer(const Address& address) { return reinterpret_cast<void*>(address.value); }
 
 }  // namespace
 
-void Queue::land_last_word_last() {
+void Queue::order_last_word() {
     Copy& body = copies_[size_ - 1];
-    const uint32_t tail = (body.place.address + body.size - 1) % sizeof(uint64_t) + 1;
-    if (body.size <= tail) return;
-    body.size -= tail;
-    write({body.place.space, body.place.address + body.size, body.place.pin},
-          {static_cast<uint8_t*>(body.local) + body.size, tail}, body.tag);
-}
-
-void Queue::take_from(Queue& other) {
-    size_ = std::exchange(other.size_, 0);
-    std::copy_n(other.copies_.begin(), size_, copies_.begin());
-}
-
-void Queue::flush() {
-    while (!flush_until_failure()) {
-        const Tag failed = copies_.front().tag;
-        size_ -= std::ranges::remove(std::span(copies_).first(size_), failed.client,
-                                     [](const Copy& copy) { return copy.tag.client; })
-                     .size();
-        failed.client->copy_failed(failed);
+    const uint32_t tail = (body.address.value + body.size - 1) % sizeof(uint64_t) + 1;
+    if (body.size > tail) {
+        body.size -= tail;
+        write({body.address.space, body.address.value + body.size, body.address.pin},
+              {static_cast<uint8_t*>(body.local) + body.size, tail}, body.tag);
     }
+    copies_[size_ - 1].needs_fence = order_ == StoreOrder::weak;
 }
 
-bool Queue::flush_until_failure() {
-    std::span<Copy> rest(copies_.data(), size_);
-    for (bool failed = false; !failed && !rest.empty();) {
+void Queue::run() {
+    std::span<Copy> rest(copies_.data(), std::exchange(size_, 0));
+    while (!rest.empty()) {
         const Copy& first = rest.front();
-        const auto differs = [&](const Copy& copy) {
-            return copy.kind != first.kind || copy.place.space != first.place.space;
+        const auto needs_own_transfer = [&](const Copy& copy) {
+            return copy.kind != first.kind || copy.address.space != first.address.space ||
+                   copy.needs_fence;
         };
-        const std::span alike(rest.begin(), std::ranges::find_if(rest, differs));
-        const size_t done = first.kind == Kind::atomic ? run_atomics(alike) : run(alike);
-        failed = done < alike.size();
+        const std::span alike(rest.begin(),
+                              std::find_if(rest.begin() + 1, rest.end(), needs_own_transfer));
+        store_fence();
+        const size_t done = first.kind == Kind::atomic ? run_atomics(alike) : run_copies(alike);
         rest = rest.subspan(done);
+        if (done == alike.size()) continue;
+
+        const Client* failed = failures_.emplace_back(rest.front().tag).client;
+        const auto client_of = [](const Copy& copy) { return copy.tag.client; };
+        rest = {rest.begin(), std::ranges::remove(rest, failed, client_of).begin()};
     }
-    if (rest.size() < size_) std::ranges::copy(rest, copies_.begin());
-    size_ = rest.size();
-    return empty();
 }
 
-size_t Queue::run(std::span<const Copy> copies) {
+size_t Queue::run_copies(std::span<const Copy> copies) {
     const bool reading = copies.front().kind == Kind::read;
-    if (!copies.front().place.space) {
+    if (!copies.front().address.space) {
         for (const Copy& copy : copies)
-            reading ? void(std::memcpy(copy.local, pointer(copy.place), copy.size))
-                    : store_once(pointer(copy.place), copy.local, copy.size);
+            reading ? void(std::memcpy(copy.local, pointer(copy.address), copy.size))
+                    : store_once(pointer(copy.address), copy.local, copy.size);
         return copies.size();
     }
     for (size_t done = 0;; ++done) {
@@ -75,9 +67,9 @@ size_t Queue::run(std::span<const Copy> copies) {
         if (done == copies.size()) return done;
         const Copy& copy = copies[done];
         const std::span rest(static_cast<uint8_t*>(copy.local) + bytes, copy.size - bytes);
-        if (!copy.place.pin ||
-            !copy.place.pin->transfer(reading ? Direction::read : Direction::write,
-                                      copy.place.address + bytes, rest))
+        if (!copy.address.pin ||
+            !copy.address.pin->transfer(reading ? Direction::read : Direction::write,
+                                        copy.address.value + bytes, rest))
             return done;
         if (done + 1 == copies.size()) return copies.size();
     }
@@ -85,7 +77,7 @@ size_t Queue::run(std::span<const Copy> copies) {
 
 Queue::Progress Queue::run_in_place(std::span<const Copy> copies) {
     const bool reading = copies.front().kind == Kind::read;
-    AddressSpace& space = *copies.front().place.space;
+    AddressSpace& space = *copies.front().address.space;
     const Direction direction = reading ? Direction::read : Direction::write;
     const PinTable::Access access(space.pins, direction);
     // The kernel pins each remote piece anew, so neighbours become one. A gap that is read too
@@ -94,9 +86,9 @@ Queue::Progress Queue::run_in_place(std::span<const Copy> copies) {
     size_t pieces = 0;
     uint64_t end = 0;
     for (const Copy& copy : copies) {
-        const Address& place = copy.place;
+        const Address& target = copy.address;
         const std::optional<uint64_t> address =
-            place.pin ? place.pin->locate(place.address, copy.size) : place.address;
+            target.pin ? target.pin->locate(target.value, copy.size) : target.value;
         if (!address) break;
         uint64_t gap = *address - end;
         if (pieces == 0 || gap > (reading ? kWidestGap : 0)) {
@@ -132,9 +124,9 @@ size_t Queue::run_atomics(std::span<const Copy> copies) {
         const auto rest = copies.subspan(done, std::min(copies.size() - done, kAtomicsAtOnce));
         size_t count = 0;
         for (; count < rest.size(); ++count) {
-            const Address& word = rest[count].place;
-            if (count > 0 && word == rest[count - 1].place) continue;
-            const size_t offset = word.address % kSmallestPage / sizeof(uint64_t);
+            const Address& word = rest[count].address;
+            if (count > 0 && word == rest[count - 1].address) continue;
+            const size_t offset = word.value % kSmallestPage / sizeof(uint64_t);
             if (offsets[offset]) break;
             offsets.set(offset);
         }
@@ -152,12 +144,12 @@ size_t Queue::run_together(std::span<const Copy> atomics) {
     size_t words = 0;
     // A step's tag names the first operation on its word.
     for (uint32_t i = 0; i < atomics.size(); ++i) {
-        if (i > 0 && atomics[i].place == atomics[i - 1].place) continue;
-        steps[words] = {atomics[i].place, &values[words], sizeof(uint64_t), Kind::read,
-                        Tag{.sequence = i}};
+        if (i > 0 && atomics[i].address == atomics[i - 1].address) continue;
+        steps[words] = {atomics[i].address, &values[words], sizeof(uint64_t),
+                        Kind::read,         false,          Tag{.sequence = i}};
         ++words;
     }
-    const size_t readable = run({steps.data(), words});
+    const size_t readable = run_copies({steps.data(), words});
     const auto first_on = [&](size_t word) -> size_t {
         return word < words ? steps[word].tag.sequence : atomics.size();
     };
@@ -177,7 +169,7 @@ size_t Queue::run_together(std::span<const Copy> atomics) {
         }
         if (value != before) (steps[writes++] = steps[word]).kind = Kind::write;
     }
-    const size_t written = writes > 0 ? run({steps.data(), writes}) : 0;
+    const size_t written = writes > 0 ? run_copies({steps.data(), writes}) : 0;
     return written < writes ? steps[written].tag.sequence : applied;
 }
 

@@ -1,10 +1,11 @@
 // Copies between frames and programs' memory. A system call costs as much as four full frames, so
-// copies are queued and made together, in order.
+// copies are queued and made together. They take effect in the order in which they were asked for.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "dma/address_space.hpp"
 
@@ -20,9 +21,10 @@ struct Tag {
     uint8_t purpose = 0;
 };
 
+// Whoever asks for copies: the requester or the responder of one QP.
 class Client {
 public:
-    // Called from Queue::flush, which then skips the rest of this client's copies.
+    // None of the client's later copies in that queue were made.
     virtual void copy_failed(const Tag& tag) = 0;
 
 protected:
@@ -36,33 +38,52 @@ struct Atomic {
     uint64_t original = 0;  // the result
 };
 
-// Whatever a call refers to must stay where it is until the next flush.
+// x86 makes stores visible in program order, also those of one block copy after those of another.
+// Arm does that only across a barrier, and the kernel puts none between the pieces of a transfer.
+enum class StoreOrder : uint8_t { program, weak };
+#ifdef __x86_64__
+inline constexpr StoreOrder kNativeStoreOrder = StoreOrder::program;
+#else
+inline constexpr StoreOrder kNativeStoreOrder = StoreOrder::weak;
+#endif
+
+// Whatever a request refers to must stay where it is until the queue has been run.
 class Queue {
 public:
+    explicit Queue(StoreOrder order = kNativeStoreOrder) : order_(order) {
+        failures_.reserve(kCapacity);
+    }
+
     // Whether one more packet's copies fit, however it is scattered.
     bool has_room() const { return size_ + kMostPerPacket <= copies_.size(); }
 
     void read(Address from, std::span<uint8_t> to, const Tag& tag) {
-        copies_[size_++] = {from, to.data(), static_cast<uint32_t>(to.size()), Kind::read, tag};
+        copies_[size_++] = {from,       to.data(), static_cast<uint32_t>(to.size()),
+                            Kind::read, false,     tag};
     }
     void write(Address to, std::span<const uint8_t> from, const Tag& tag) {
-        copies_[size_++] = {to, const_cast<uint8_t*>(from.data()),
-                            static_cast<uint32_t>(from.size()), Kind::write, tag};
+        copies_[size_++] = {to,
+                            const_cast<uint8_t*>(from.data()),
+                            static_cast<uint32_t>(from.size()),
+                            Kind::write,
+                            false,
+                            tag};
     }
     void atomic(Address word, Atomic& operation, const Tag& tag) {
-        copies_[size_++] = {word, &operation, sizeof(uint64_t), Kind::atomic, tag};
+        copies_[size_++] = {word, &operation, sizeof(uint64_t), Kind::atomic, false, tag};
     }
-    // Makes the final word of the latest write land after the rest of it. One block copy stores
-    // its bytes in any order, and programs poll on the end of a message.
-    void land_last_word_last();
-
-    void flush();
-    // Calls no client. If it returns false, the copy that failed and the rest are still queued.
-    bool flush_until_failure();
+    // Makes the last word of the latest write visible only after everything before it. One block
+    // copy stores its bytes in any order.
+    void order_last_word();
 
     bool empty() const { return size_ == 0; }
-    // This queue must be empty.
-    void take_from(Queue& other);
+    // Makes the copies. It calls no client, so a Helper may do it.
+    void run();
+    // Tells the clients whose copies have failed.
+    void report_failures() {
+        for (const Tag& tag : failures_) tag.client->copy_failed(tag);
+        failures_.clear();
+    }
 
 private:
     static constexpr size_t kCapacity = 512;
@@ -73,10 +94,11 @@ private:
 
     enum class Kind : uint8_t { read, write, atomic };
     struct Copy {
-        Address place;
+        Address address;
         void* local;
         uint32_t size;
         Kind kind;
+        bool needs_fence;
         Tag tag;
     };
 
@@ -86,12 +108,14 @@ private:
     };
 
     // Each returns how many copies succeeded.
-    size_t run(std::span<const Copy> copies);
+    size_t run_copies(std::span<const Copy> copies);
     size_t run_atomics(std::span<const Copy> copies);
     size_t run_together(std::span<const Copy> atomics);
     // In one transfer, up to a fault or to pages that are not simply there.
     Progress run_in_place(std::span<const Copy> copies);
 
+    const StoreOrder order_;
+    std::vector<Tag> failures_;
     std::array<Copy, kCapacity> copies_;
     std::array<iovec, 2 * kCapacity> local_;
     std::array<iovec, kCapacity> remote_;

@@ -21,14 +21,14 @@ void Backing::use_device_memory(const Context& context, const abi::RegisterRegio
     check_at_most("the offset", request.address, "the device memory's length", memory->length);
     check_at_most("the length", request.length, "what is left of the device memory,",
                   memory->length - request.address);
-    start.address = reinterpret_cast<uint64_t>(memory->block.data()) + request.address;
+    start.value = reinterpret_cast<uint64_t>(memory->block.data()) + request.address;
 }
 
 // Maps the file into the daemon, so that copies need no system call. If that fails, they go through
 // the program's own mapping.
 void Backing::try_to_map(const Fd& file, const abi::RegisterRegion& request) try {
     if (!file || !process_->space.is_trusted()) return;
-    file_.emplace(file, dma::MappedFile::Range{start.address, request.length, request.file_offset,
+    file_.emplace(file, dma::MappedFile::Range{start.value, request.length, request.file_offset,
                                                (request.access & IBV_ACCESS_LOCAL_WRITE) != 0});
     start.space = &*file_;
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
@@ -39,14 +39,14 @@ void Backing::use_process(const Context& context, const abi::RegisterRegion& req
     process_ = registrant.memory;
     start = {&process_->space, request.alias ? request.alias : request.address};
     if ((request.access & IBV_ACCESS_ON_DEMAND) || request.length == 0) return;
-    const Interval pages = pages_of(start.address, request.length);
+    const Interval pages = pages_of(start.value, request.length);
     if (pages.empty() || pages.size() < request.length)
         fail(EINVAL, "{} bytes at {:#x} are no range of pages", request.length, request.address);
     try_to_map(registrant.file, request);
 
     const auto explain = [&explanations = context.device.services.explanations,
                           owner = registrant.owner, key,
-                          to_program = request.address - start.address](uint64_t address) {
+                          to_program = request.address - start.value](uint64_t address) {
         explanations.add(owner, abi::Blame::program,
                          fmt::format("a write to {:#x} in MR {:#x} went nowhere: that memory was "
                                      "freed or unmapped while it was registered",

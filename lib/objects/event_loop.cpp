@@ -9,14 +9,13 @@
 
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "sched/thread.hpp"
+#include "sched/waits.hpp"
 
 namespace uroce::objects {
 namespace {
 
 using namespace std::chrono_literals;
-
-// Commands come in runs, and waking for each would cost more than serving it.
-constexpr Duration kYieldingTime = 50us;
 
 // One failure must not end the service of everybody else.
 template <class Function>
@@ -89,13 +88,13 @@ Time EventLoop::run_due() {
 
 void EventLoop::wait(Time deadline) {
     const Time now = Clock::now();
-    const bool polling = now - last_event_ < kYieldingTime;
+    const bool polling = sched::polls_for_commands(now - last_event_);
     const auto timeout =
         std::chrono::ceil<std::chrono::milliseconds>(std::clamp<Duration>(deadline - now, 0s, 1h));
     std::array<epoll_event, 64> events;
     const int count =
         ::epoll_wait(epoll_.get(), events.data(), events.size(), polling ? 0 : timeout.count());
-    if (count <= 0) return yielder_.offer_core(now);
+    if (count <= 0) return sched::perform(core_.spin_or_yield(now), core_, now);
 
     for (const epoll_event& event : std::span(events).first(count))
         if (const auto watch = watches_.find(uint64_t{event.data.u64}); watch != watches_.end())

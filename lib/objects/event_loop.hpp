@@ -12,7 +12,7 @@
 
 #include "base/fd.hpp"
 #include "base/time.hpp"
-#include "base/yielder.hpp"
+#include "sched/core_sharing.hpp"
 
 namespace uroce::objects {
 
@@ -66,7 +66,7 @@ private:
     std::mutex posted_lock_;
     std::vector<Task> posted_;
     Time last_event_;
-    Yielder yielder_;
+    sched::CoreSharing core_;
     bool stopping_ = false;
     Watch wake_watch_;
 };

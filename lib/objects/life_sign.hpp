@@ -1,11 +1,11 @@
 #pragma once
 
-#include "abi/memory.hpp"
+#include "abi/hints.hpp"
 #include "base/mapping.hpp"
 
 namespace uroce::objects {
 
-// The daemon's side of abi::LifeSign. The thread that makes it must also end it.
+// The daemon's side of abi::DaemonPage. The thread that makes it must also end it.
 class LifeSign {
 public:
     LifeSign() {
@@ -22,12 +22,13 @@ public:
     ~LifeSign() { ::pthread_mutex_unlock(mutex()); }
 
     int descriptor() const { return file_.get(); }
+    abi::DaemonPage& page() const { return mapping_.as<abi::DaemonPage>(); }
 
 private:
-    pthread_mutex_t* mutex() const { return &mapping_.as<abi::LifeSign>().held; }
+    pthread_mutex_t* mutex() const { return &page().life_sign.held; }
 
-    const Fd file_ = make_shared_memory("uroce-alive", sizeof(abi::LifeSign), 0);
-    const Mapping mapping_{file_.get(), sizeof(abi::LifeSign)};
+    const Fd file_ = make_shared_memory("uroce-alive", sizeof(abi::DaemonPage), 0);
+    const Mapping mapping_{file_.get(), sizeof(abi::DaemonPage)};
 };
 
 }  // namespace uroce::objects

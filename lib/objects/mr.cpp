@@ -45,7 +45,7 @@ void Mr::define(const abi::RegisterRegion& request, const Registrant& registrant
         fail(EINVAL, "a new length, or the right to write, needs new pages");
     auto backing =
         same_pages ? backing_ : std::make_shared<Backing>(context_, request, key, registrant);
-    const uint64_t end = backing->start.address + request.length;
+    const uint64_t end = backing->start.value + request.length;
     auto entry = std::make_unique<transport::Key>(
         transport::KeyKind::region, pd->id,
         transport::Grant{.start = backing->start,
@@ -78,7 +78,7 @@ void scatter(const Context& context, const ClientMemory& memory, const abi::Scat
     const transport::Key* key = context.device.tables().keys.find(request.target.region);
     if (!key || key->is_window() || !key->scatters_to_cqe()) return;
     const transport::Grant& grant = key->grant();
-    const uint64_t offset = request.target.address - grant.start.address;
+    const uint64_t offset = request.target.address - grant.start.value;
     std::array payload = std::to_array(request.payload);
     if (grant.start.pin->belongs_to(memory.status()) && request.length <= payload.size() &&
         offset <= grant.length && request.length <= grant.length - offset)
@@ -95,7 +95,7 @@ uint64_t locate(const Context& context, const abi::Locate& request) {
         fail(EFAULT, "lkey {:#x} does not give this PD that access to {} bytes at {:#x}",
              range.lkey, range.length, range.addr);
     if (!found.on_demand) fail(EINVAL, "MR {:#x} lacks IBV_ACCESS_ON_DEMAND", range.lkey);
-    return found.place.address;
+    return found.address.value;
 }
 
 }  // namespace uroce::objects

@@ -32,6 +32,8 @@ Server::Server(objects::Services& services, const config::Config& config,
     for (unsigned index = 0; index < attachments.size(); ++index)
         devices.emplace_back(services, index, config.devices[index], std::move(attachments[index]))
             .on_change = [this] { update_sysfs(); };
+    for (worker::Worker& worker : services.workers)
+        worker.publish_hints_in(services.life_sign.page().workers[worker.index]);
     cm.emplace(*this);
     update_sysfs();
     if (!sysfs_.failure().empty()) fail(EIO, "{}; set TMPDIR to another folder", sysfs_.failure());

@@ -12,7 +12,7 @@
 
 namespace uroce::transport {
 
-// Tells an object's owner of an async event. Any worker may call it.
+// Tells an object's owner of an async event. Any engine may call it.
 using RaiseEvent = std::function<void(ibv_event_type)>;
 // Tells an object's owner why something failed, in one line.
 using Explain = std::function<void(abi::Blame, std::string)>;
@@ -25,20 +25,20 @@ public:
         uint32_t granted;
     };
 
-    CompletionQueue(abi::CqHeader& header, const std::vector<abi::Ring>& ring_per_worker,
+    CompletionQueue(abi::CqHeader& header, const std::vector<abi::Ring>& ring_per_engine,
                     Depth depth, std::function<void()> notify, RaiseEvent raise, Explain explain);
 
-    // These run on that worker.
-    uint32_t unpolled(unsigned worker) const;
-    void move_to(unsigned worker, abi::Ring ring, Depth depth);
+    // Each engine has a ring of its own, which nothing else may be using during these calls.
+    uint32_t unpolled(unsigned engine) const;
+    void move_to(unsigned engine, abi::Ring ring, Depth depth);
     // As a ConnectX does, sends the event for entries that came after the last event, and
     // before the queue was armed.
-    void notify_of_unpolled(unsigned worker);
+    void notify_of_unpolled(unsigned engine);
 
 private:
     friend class CompletionBatch;
 
-    struct alignas(abi::kCacheLine) WorkerRing {
+    struct alignas(abi::kCacheLine) Ring {
         CompletionQueue* queue = nullptr;
         abi::Ring ring;
         uint32_t produced = 0;
@@ -47,7 +47,7 @@ private:
         uint32_t solicited_end = 0;  // just past the newest solicited entry
         bool unpublished = false;
         bool solicited = false;
-        WorkerRing* next_unpublished = nullptr;
+        Ring* next_unpublished = nullptr;
 
         void solicit() {
             solicited = true;
@@ -55,13 +55,13 @@ private:
         }
     };
 
-    abi::Cqe* claim(WorkerRing& feed);
-    [[gnu::cold]] bool take_spare_entry(WorkerRing& feed);
-    void publish(WorkerRing& feed);
-    void notify_if_armed(const WorkerRing& feed, bool solicited, uint32_t covered);
+    abi::Cqe* claim(Ring& cq_ring);
+    [[gnu::cold]] bool take_spare_entry(Ring& cq_ring);
+    void publish(Ring& cq_ring);
+    void notify_if_armed(const Ring& cq_ring, bool solicited, uint32_t covered);
 
     abi::CqHeader& header_;
-    std::vector<WorkerRing> feeds_;
+    std::vector<Ring> rings_;
     std::function<void()> notify_;
     RaiseEvent raise_;
     Explain explain_;
@@ -69,10 +69,10 @@ private:
     std::atomic<bool> overrun_ = false;
 };
 
-// One worker's new completions. Programs see them at publish, once their data has landed.
+// One engine's new completions. They become visible at publish, once their DMA writes are done.
 class CompletionBatch {
 public:
-    explicit CompletionBatch(unsigned worker) : worker_(worker) {}
+    explicit CompletionBatch(unsigned engine) : engine_(engine) {}
 
     // Returns the entry, or null if the queue has overrun.
     abi::Cqe* add(CompletionQueue& queue, const abi::Cqe& completion, bool solicited);
@@ -81,8 +81,8 @@ public:
     void publish();
 
 private:
-    unsigned worker_;
-    CompletionQueue::WorkerRing* unpublished_ = nullptr;
+    unsigned engine_;
+    CompletionQueue::Ring* unpublished_ = nullptr;
 };
 
 }  // namespace uroce::transport

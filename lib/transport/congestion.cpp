@@ -31,7 +31,7 @@ void notify_of_congestion(QpContext& qp, const wire::Packet& packet) {
     // With no buffer free, the next marked packet will serve.
     if (!env.tables.congestion_control || qp.service == wire::Service::ud ||
         !wire::describe(packet.headers.opcode).has(wire::kPayload) || env.now < qp.next_cnp ||
-        !env.frames.has_room())
+        !env.frames.make_room())
         return;
 
     wire::Envelope envelope = qp.path.envelope;

@@ -48,7 +48,8 @@ namespace uroce::transport {
     COUNTER(tx_drop_no_neighbor)        \
     COUNTER(tx_drop_link_down)          \
     COUNTER(tx_drop_overload)           \
-    COUNTER(tx_waits_for_buffers)
+    COUNTER(tx_waits_for_buffers)       \
+    COUNTER(dma_helper_bursts)
 // clang-format on
 
 #define UROCE_ENUMERATOR(name) name,

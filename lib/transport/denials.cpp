@@ -6,16 +6,6 @@
 namespace uroce::transport {
 namespace {
 
-const char* name_of_right(uint32_t rights) {
-    switch (rights & -rights) {
-    case IBV_ACCESS_LOCAL_WRITE: return "IBV_ACCESS_LOCAL_WRITE";
-    case IBV_ACCESS_REMOTE_WRITE: return "IBV_ACCESS_REMOTE_WRITE";
-    case IBV_ACCESS_REMOTE_READ: return "IBV_ACCESS_REMOTE_READ";
-    case IBV_ACCESS_REMOTE_ATOMIC: return "IBV_ACCESS_REMOTE_ATOMIC";
-    default: return "IBV_ACCESS_MW_BIND";
-    }
-}
-
 std::string unknown(uint32_t key) {
     return fmt::format("has key {:#x}, which names no MR or window", key);
 }
@@ -26,6 +16,16 @@ std::string foreign(uint32_t key) {
 }
 
 }  // namespace
+
+const char* name_of_access(uint32_t rights) {
+    switch (rights & -rights) {
+    case IBV_ACCESS_LOCAL_WRITE: return "IBV_ACCESS_LOCAL_WRITE";
+    case IBV_ACCESS_REMOTE_WRITE: return "IBV_ACCESS_REMOTE_WRITE";
+    case IBV_ACCESS_REMOTE_READ: return "IBV_ACCESS_REMOTE_READ";
+    case IBV_ACCESS_REMOTE_ATOMIC: return "IBV_ACCESS_REMOTE_ATOMIC";
+    default: return "IBV_ACCESS_MW_BIND";
+    }
+}
 
 std::string KeyTable::why_denied(const Accessor& who, uint32_t key, uint64_t address,
                                  uint64_t length, uint32_t right) const {
@@ -41,7 +41,7 @@ std::string KeyTable::why_denied(const Accessor& who, uint32_t key, uint64_t add
     switch (denial) {
     case Denial::other_qp: return fmt::format("uses {}, which QP {} bound", name, entry->qpn_);
     case Denial::no_right:
-        return fmt::format("needs {}, which {} lacks", name_of_right(right & ~grant.access), name);
+        return fmt::format("needs {}, which {} lacks", name_of_access(right & ~grant.access), name);
     case Denial::out_of_range:
         if (address < grant.iova)
             return fmt::format("starts {} bytes before {}", grant.iova - address, name);

@@ -1,50 +1,53 @@
-// Runs one worker's QPs on one device. Packets, doorbells and the time go in; frames and
-// completions come out. It knows no ports and no clocks.
+// Runs a set of QPs of one device. Packets, doorbells and the time go in. Frames, completions and
+// requests for DMA come out.
 //
-// A turn is: set_time; receive, any number of times; commit; draft; seal; then take frames().
+// `receive` asks for DMA writes, and `transmit` for DMA reads. The caller has those copies made,
+// and then calls `on_copies_done`. Only that shows completions and acknowledges packets.
 #pragma once
 
 #include <array>
 #include <span>
 
 #include "transport/qp.hpp"
-#include "transport/shipment.hpp"
 
 namespace uroce::transport {
 
 class Engine {
 public:
-    Engine(const DeviceTables& tables, unsigned worker);
+    // A device's engines are numbered, and each has its own ring in every CQ.
+    Engine(const DeviceTables& tables, unsigned index, FrameBatch::Allocate allocate);
 
     Environment& environment() { return env_; }
     void set_time(Time now) { env_.now = now; }
 
-    // The packet's frame must stay where it is until the next commit.
+    // False until the copies are done, if too many have been asked for.
+    bool can_receive() const {
+        return env_.dma_writes.has_room() && env_.pending_receives.size() < kMostPendingReceives;
+    }
+    // The packet's frame must stay where it is until the copies are done.
     void receive(Qp& qp, const wire::Packet& packet, uint8_t gid_index);
     void ring(Qp& qp);
-    // Moves the queued bytes, then shows programs their completions.
-    void commit();
+    // Adds up to `budget` frames to frames(). No DMA write may be outstanding: a READ response or
+    // a fenced request must see what earlier packets brought.
+    void transmit(size_t budget);
 
-    // Fills frames() with acknowledgements, then with up to `budget` other frames.
-    void draft(size_t budget);
-    // Fetches their payloads, commits, and computes their ICRCs.
-    void seal();
-
-    // In place of seal: moves the frames out, to be filled elsewhere, if they may go and are worth
-    // it. A commit must follow. Until `land`, the control plane must keep away.
-    bool ship(Shipment& shipment);
-    // Deals with what went wrong while a shipment was away. Its frames are then ready to send.
-    void land(Shipment& shipment);
+    dma::Queue& dma_reads() { return env_.dma_reads; }
+    dma::Queue& dma_writes() { return env_.dma_writes; }
+    // Whether on_copies_done has anything to do.
+    bool awaits_copies() const { return active_ != nullptr; }
+    // Both queues must have been run. It may add ACKs to frames().
+    void on_copies_done();
+    // Ready to leave once the copies are done and each has its ICRC.
     FrameBatch& frames() { return env_.frames; }
 
     bool has_ready() const { return first_ready_ || !env_.owed_acknowledgements.empty(); }
-    // Whether requests are waiting for the peer to catch up.
+    // Whether a send queue holds requests that have not been started.
     bool has_backlog();
     Time next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
-    // Stops polling send queues and asks for doorbells instead, as a worker must before it sleeps.
-    void stop_watching();
+    // Stops polling send queues, and asks for doorbells instead.
+    void request_doorbells();
 
-    // For the control plane, between turns.
+    // For the control plane. No copy may be outstanding.
     void modify(Qp& qp, const Modification& change);
     static ibv_qp_attr query(Qp& qp) { return qp.query(); }
     void remove(Qp& qp);
@@ -52,17 +55,16 @@ public:
 private:
     // Frames that a QP sends before the next has its turn.
     static constexpr unsigned kQuantum = 64;
-    // Enough to share a system call's cost, and few enough to stay in the cache.
-    static constexpr size_t kMostBytesDrafted = 256 << 10;
-    static constexpr size_t kLeastBytesShipped = 96 << 10;
-    static constexpr size_t kMostWatched = 32;
+    // For one call of transmit: enough to share a DMA's fixed cost, and few enough to stay cached.
+    static constexpr size_t kMostPayloadBytes = 256 << 10;
+    static constexpr size_t kMostPolled = 32;
     static constexpr size_t kMostPendingReceives = 256;
 
-    void touch(Qp& qp);
+    void mark_active(Qp& qp);
     void make_ready(Qp& qp);
     void unlink_ready(Qp& qp);
-    void watch(Qp& qp);
-    void unwatch(Qp& qp);
+    void start_polling(Qp& qp);
+    void stop_polling(Qp& qp);
     void schedule_timer(Qp& qp);
     void expire_timers();
     void send_owed_acknowledgements();
@@ -71,11 +73,11 @@ private:
     // QPs that have something to send, served in turn.
     Qp* first_ready_ = nullptr;
     Qp* last_ready_ = nullptr;
-    // QPs that the next commit must settle.
-    Qp* touched_ = nullptr;
-    // QPs that sent lately, whose queues are polled so that their programs need not ring.
-    std::array<Qp*, kMostWatched> watched_{};
-    size_t watched_count_ = 0;
+    // QPs that have done something since the last on_copies_done.
+    Qp* active_ = nullptr;
+    // QPs that sent lately. Their send queues are polled, so a post needs no doorbell.
+    std::array<Qp*, kMostPolled> polled_{};
+    size_t polled_count_ = 0;
     size_t next_evicted_ = 0;
     // An entry may be earlier than its QP's deadline, which moves with every ACK.
     Qp::Timers timers_;

@@ -27,7 +27,7 @@ struct AddressHandle {
     const void* process = nullptr;
 };
 
-// One device's objects by number, shared by all workers.
+// One device's objects by number, shared by all its engines.
 struct DeviceTables {
     SlotTable<Qp> qps{abi::kMaxQps, "QPs"};
     SlotTable<ReceiveQueue> srqs{abi::kMaxSrqs, "SRQs"};
@@ -38,7 +38,7 @@ struct DeviceTables {
     bool congestion_control = true;
 };
 
-// A receive completion whose data is still queued for DMA, which may yet fail.
+// A receive completion whose DMA write is outstanding, and may yet fail.
 struct PendingReceive {
     const void* receiver;
     CompletionQueue* queue;
@@ -51,18 +51,17 @@ struct OwedAcknowledgement {
     wire::Headers headers;
 };
 
-// One worker's share of one device.
+// What the QPs of one engine share.
 struct Environment {
-    Environment(const DeviceTables& tables, unsigned worker)
-        : tables(tables), completions(worker) {}
+    Environment(const DeviceTables& tables, unsigned engine, FrameBatch::Allocate allocate)
+        : tables(tables), frames(std::move(allocate)), completions(engine) {}
 
     const DeviceTables& tables;
     Time now;
-    dma::Queue dma;
+    // From programs' memory into frames, and the other way. Atomics count as writes.
+    dma::Queue dma_reads;
+    dma::Queue dma_writes;
     FrameBatch frames;
-    FrameBatch* gathering = &frames;  // where the reads that are being flushed belong
-    // Something may complete that vouches for a queued read, so the frames cannot be shipped.
-    bool must_gather_first = false;
     CompletionBatch completions;
     std::vector<PendingReceive> pending_receives;
     std::vector<OwedAcknowledgement> owed_acknowledgements;
@@ -71,7 +70,7 @@ struct Environment {
     RateLimit drop_explanations;
     RateLimit recovery_explanations;
 
-    bool can_send() const { return frames.has_room() && dma.has_room(); }
+    bool can_send() { return dma_reads.has_room() && frames.make_room(); }
 };
 
 }  // namespace uroce::transport

@@ -48,12 +48,7 @@ bool may_repeat(QpContext& qp, Verdict cause, bool routine) {
     return may_repeat(qp, kCounterNames.size() + static_cast<size_t>(cause), routine);
 }
 
-const char* name_of(Kind kind) {
-    constexpr std::array kNames{
-        "unknown opcode", "SEND",          "WRITE", "READ",       "atomic", "ATOMIC WRITE",
-        "FLUSH",          "READ response", "ACK",   "atomic ACK", "CNP"};
-    return kNames.at(static_cast<size_t>(kind));
-}
+const char* name_of(Kind kind) { return wire::describe(kind).name; }
 
 const char* name_of(wire::Service service) {
     switch (service) {
@@ -62,17 +57,6 @@ const char* name_of(wire::Service service) {
     case wire::Service::ud: return "UD";
     default: return "XRC";
     }
-}
-
-struct RemoteRight {
-    uint32_t bit;
-    const char* name;
-};
-
-RemoteRight right_for(Kind kind) {
-    if (kind == Kind::write) return {IBV_ACCESS_REMOTE_WRITE, "IBV_ACCESS_REMOTE_WRITE"};
-    if (kind == Kind::read) return {IBV_ACCESS_REMOTE_READ, "IBV_ACCESS_REMOTE_READ"};
-    return {IBV_ACCESS_REMOTE_ATOMIC, "IBV_ACCESS_REMOTE_ATOMIC"};
 }
 
 string place(const wire::Gid& address, const wire::Envelope& envelope) {
@@ -101,16 +85,17 @@ string describe(const RemoteAccess& access) {
 
 string describe(const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
-    const Kind kind = request.verb->kind;
+    const Kind kind = request.opcode->kind;
     if (kind == Kind::send) return fmt::format("SEND of {} bytes", wqe.length);
     return fmt::format("{} with R_Key {:#x}", describe({kind, 0, wqe.rdma.address, wqe.length}),
                        wqe.rdma.rkey);
 }
 
 string denial(const QpContext& qp, const Accessor& who, const RemoteAccess& access) {
-    return fmt::format("{} {}", describe(access),
-                       qp.env.tables.keys.why_denied(who, access.rkey, access.address,
-                                                     access.length, right_for(access.kind).bit));
+    return fmt::format(
+        "{} {}", describe(access),
+        qp.env.tables.keys.why_denied(who, access.rkey, access.address, access.length,
+                                      abi::remote_access_for(access.kind)));
 }
 
 // The first SGE that is at fault, or else how much they all hold.
@@ -148,14 +133,14 @@ string why_dropped(const QpContext& qp, Counter reason, const wire::Packet& pack
 }
 
 string why_refused(const QpContext& qp, Verdict verdict, const wire::Packet& packet,
-                   const RemoteAccess& message, const ReceiveCursor& receiver) {
+                   const RemoteAccess& message, const ReceiveCursor& receives) {
     const wire::Headers& headers = packet.headers;
     const wire::OpcodeInfo& info = wire::describe(headers.opcode);
     RemoteAccess access = message;
     if (info.has(wire::kFirst))
         access = {info.kind, headers.rkey, headers.address,
                   info.kind == Kind::atomic ? uint32_t{sizeof(uint64_t)} : headers.length};
-    const ReceiveRequest& receive = receiver.request();
+    const ReceiveRequest& receive = receives.request();
 
     switch (verdict) {
     case Verdict::no_receive: return "no receive is posted";
@@ -174,27 +159,28 @@ string why_refused(const QpContext& qp, Verdict verdict, const wire::Packet& pac
     case Verdict::unknown_srq:
         return fmt::format("the QP's XRC domain has no SRQ {}", headers.srq_number);
     case Verdict::not_enabled:
-        return fmt::format("qp_access_flags lacks {}", right_for(info.kind).name);
+        return fmt::format("qp_access_flags lacks {}",
+                           name_of_access(abi::remote_access_for(info.kind)));
     case Verdict::misaligned:
         return fmt::format("address {:#x} is not 8-byte aligned", headers.address);
     case Verdict::too_many_reads:
         return fmt::format(
             "more READs and atomics are outstanding than max_dest_rd_atomic, which is {}",
             qp.attributes.max_dest_rd_atomic);
-    case Verdict::access_denied: return denial(qp, receiver.accessor(), access);
+    case Verdict::access_denied: return denial(qp, receives.accessor(), access);
     case Verdict::cannot_invalidate:
         return "its invalidation " +
-               qp.env.tables.keys.why_not_invalidated(receiver.accessor(), headers.rkey);
+               qp.env.tables.keys.why_not_invalidated(receives.accessor(), headers.rkey);
     case Verdict::receive_too_short:
         return fmt::format(
             "it needs {}{} bytes{}, and receive {:#x} holds {}",
             info.has(wire::kLast) ? "" : "more than ",
-            info.has(wire::kDeth) ? wire::kGrhSize + packet.payload.size() : receiver.filled(),
+            info.has(wire::kDeth) ? wire::kGrhSize + packet.payload.size() : receives.filled(),
             info.has(wire::kDeth) ? " with its 40-byte header" : "", receive.wqe.wr_id,
             receive.list().size());
     case Verdict::receive_unreachable:
         return fmt::format("in receive {:#x}, {}", receive.wqe.wr_id,
-                           fault_in(qp, receiver.owner(), receive.list(), IBV_ACCESS_LOCAL_WRITE));
+                           fault_in(qp, receives.owner(), receive.list(), IBV_ACCESS_LOCAL_WRITE));
     default: return "the device does not support it";
     }
 }
@@ -229,13 +215,13 @@ void bad_migration(QpContext& qp, const wire::Packet& packet) {
 
 void bad_request(QpContext& qp, const Request& request, ibv_wc_status status) {
     const abi::SendWqe& wqe = request.wqe;
-    if (status == IBV_WC_LOC_LEN_ERR && request.verb->kind == Kind::atomic)
+    if (status == IBV_WC_LOC_LEN_ERR && request.opcode->kind == Kind::atomic)
         return TELL(qp, Blame::program, "an atomic needs 8 bytes for its result, not {}",
                     wqe.length);
     if (status == IBV_WC_LOC_LEN_ERR)
         return TELL(qp, Blame::program, "a message of {} bytes is above the limit of {}",
                     wqe.length, wire::kMaxMessage);
-    if (!SendQueue::offers(qp.service, wqe.opcode))
+    if (!request.opcode->is_offered_by(qp.service))
         return TELL(qp, Blame::program, "{} QPs do not offer ibv_wr_opcode {}", name_of(qp.service),
                     wqe.opcode);
     TELL(qp, Blame::program, "{} with {} SGEs does not fit its send queue slot", describe(request),
@@ -270,7 +256,7 @@ void bad_local_operation(QpContext& qp, const Request& request) {
 }
 
 void bad_buffer(QpContext& qp, const Request& request, ScatterList list) {
-    const uint32_t right = request.verb->awaits_response() ? IBV_ACCESS_LOCAL_WRITE : 0;
+    const uint32_t right = request.opcode->awaits_response() ? IBV_ACCESS_LOCAL_WRITE : 0;
     TELL(qp, Blame::program, "{}: {}", describe(request), fault_in(qp, qp.accessor(), list, right));
 }
 
@@ -290,7 +276,7 @@ void nak_received(QpContext& qp, const Request& request, wire::Syndrome nak) {
     if (nak == wire::Syndrome::remote_access_error) {
         meaning = "remote access error: the key, range or rights are wrong there";
     } else if (nak == wire::Syndrome::invalid_request) {
-        meaning = request.verb->kind == Kind::send
+        meaning = request.opcode->kind == Kind::send
                       ? "invalid request: its receive is too short, or its path MTU differs"
                       : "invalid request: see its qp_access_flags, max_dest_rd_atomic and path MTU";
     } else {
@@ -333,7 +319,7 @@ void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expect
 }
 
 void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
-             const RemoteAccess& message, const ReceiveCursor& receiver) {
+             const RemoteAccess& message, const ReceiveCursor& receives) {
     const bool own_fault =
         verdict == Verdict::receive_unreachable ||
         (verdict == Verdict::receive_too_short && qp.service != wire::Service::ud);
@@ -342,7 +328,7 @@ void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
     if (!is_final && !may_repeat(qp, verdict, qp.is_reliable())) return;
     TELL(qp, own_fault ? Blame::program : Blame::elsewhere, "{} {}: {}",
          qp.is_reliable() || completes ? "refused" : "dropped", describe(packet),
-         why_refused(qp, verdict, packet, message, receiver));
+         why_refused(qp, verdict, packet, message, receives));
 }
 
 void revoked_read(QpContext& qp, const RemoteAccess& read, PdId pd) {

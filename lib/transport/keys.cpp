@@ -55,7 +55,7 @@ bool KeyTable::bind(const Accessor& who, const abi::SendWqe::Bind& request,
     window->unbind();
     window->region_ = target.key;
     window->qpn_ = who.qpn;
-    window->grant_ = {.start = target.place,
+    window->grant_ = {.start = target.address,
                       .iova = zero_based ? 0 : request.address,
                       .length = request.length,
                       .access = request.access & kRemote,

@@ -14,6 +14,9 @@
 
 namespace uroce::transport {
 
+// The name of the lowest ibv_access_flags bit that is set.
+const char* name_of_access(uint32_t rights);
+
 // Never reused, so a stale one matches nothing.
 enum class PdId : uint64_t {};
 
@@ -24,7 +27,7 @@ struct Grant {
     uint64_t length = 0;
     uint32_t access = 0;  // ibv_access_flags
     uint32_t key = 0;
-    // Whether a completion may leave the program to finish a small copy into this memory.
+    // Whether a small message for this memory may travel in its CQE, as with mlx5's scatter to CQE.
     bool scatters_to_cqe = true;
 };
 
@@ -61,7 +64,7 @@ private:
     Grant grant_;
     std::atomic<int> windows_ = 0;
 
-    // A region never changes. A window does, on any worker, so it alone takes the lock.
+    // A region never changes. Any engine may bind or invalidate a window, so that is locked.
     std::mutex lock_;
     Key* region_ = nullptr;
     uint32_t qpn_ = 0;
@@ -77,7 +80,7 @@ enum class Denial : uint8_t { none, unknown_key, other_pd, other_qp, no_right, o
 
 struct Translation {
     Denial denial = Denial::none;
-    dma::Address place;
+    dma::Address address;
     Key* key = nullptr;
     bool on_demand = false;
 
@@ -118,7 +121,7 @@ private:
         if ((grant.access & right) != right) return {Denial::no_right};
         if (address < grant.iova || offset > grant.length || length > grant.length - offset)
             return {Denial::out_of_range};
-        return {.place = {grant.start.space, grant.start.address + offset, grant.start.pin},
+        return {.address = {grant.start.space, grant.start.value + offset, grant.start.pin},
                 .key = &entry,
                 .on_demand = (grant.access & IBV_ACCESS_ON_DEMAND) != 0};
     }

@@ -29,7 +29,7 @@ constexpr float kStepAtOneGigabit = 0.01;
 // What a QP knows of a path that it has not used for this long is out of date.
 constexpr Duration kMemory = 1s;
 
-// How late a worker may wake up and still make up for it.
+// How late a QP may get its turn and still make up for it.
 constexpr Duration kLimitSlack = 2ms;
 constexpr Duration kCongestionSlack = 100us;
 

@@ -10,15 +10,6 @@
 namespace uroce::transport {
 namespace {
 
-wire::Service service_of(ibv_qp_type type) {
-    switch (type) {
-    case IBV_QPT_RC: return wire::Service::rc;
-    case IBV_QPT_UC: return wire::Service::uc;
-    case IBV_QPT_UD: return wire::Service::ud;
-    default: return wire::Service::xrc;
-    }
-}
-
 bool came_along(const addressing::Path& path, const wire::Envelope& arrived) {
     const wire::Envelope& ours = path.envelope;
     return arrived.source == ours.destination && arrived.destination == ours.source &&
@@ -28,7 +19,7 @@ bool came_along(const addressing::Path& path, const wire::Envelope& arrived) {
 }  // namespace
 
 QpContext::QpContext(Environment& env, QpSetup setup)
-    : env(env), setup(std::move(setup)), service(service_of(this->setup.type)) {}
+    : env(env), setup(std::move(setup)), service(abi::service_of(this->setup.type)) {}
 
 void QpContext::drop(Counter reason, const wire::Packet& packet) {
     ++env.counters[reason];
@@ -89,7 +80,7 @@ void Qp::modify(const Modification& change) {
     reports_drain_ = to == IBV_QPS_SQD && (change.mask & IBV_QP_EN_SQD_ASYNC_NOTIFY) &&
                      attributes.en_sqd_async_notify;
     if (to == IBV_QPS_RESET) {
-        responder_.silence();
+        responder_.stop();
         attributes = {};
         context_.path = context_.alternate_path = {};
         context_.pacer = {};
@@ -104,7 +95,7 @@ void Qp::modify(const Modification& change) {
         requester_.resume();
         responder_.resume();
     } else if (to == IBV_QPS_ERR && from != IBV_QPS_ERR) {
-        responder_.silence();
+        responder_.stop();
     }
 }
 
@@ -199,7 +190,7 @@ bool Qp::transmit(unsigned quantum) {
 
 bool Qp::transmit_paced(unsigned quantum) {
     responder_.acknowledge();
-    for (; quantum > 0 && context_.env.can_send() && !is_paused() && has_work(); --quantum) {
+    for (; quantum > 0 && context_.env.can_send() && !is_held_by_pacer() && has_work(); --quantum) {
         const uint64_t before = context_.counters.sent_bytes;
         responder_.transmit(1);
         requester_.transmit(1);
@@ -208,8 +199,8 @@ bool Qp::transmit_paced(unsigned quantum) {
     return has_work();
 }
 
-void Qp::settle() {
-    requester_.settle();
+void Qp::on_copies_done() {
+    requester_.complete_finished();
     if (state() == IBV_QPS_ERR) responder_.receives().flush();
     if (reports_drain_ && state() == IBV_QPS_SQD && requester_.is_drained()) {
         reports_drain_ = false;

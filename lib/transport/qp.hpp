@@ -46,17 +46,18 @@ private:
     bool follows_path(const wire::Packet& packet);
     bool transmit(unsigned quantum);
     bool transmit_paced(unsigned quantum);
-    bool is_paused() const { return context_.pacer.next_send() > context_.env.now; }
-    bool has_requests() { return !is_paused() && requester_.has_work(); }
+    bool is_held_by_pacer() const { return context_.pacer.next_send() > context_.env.now; }
+    bool has_requests() { return !is_held_by_pacer() && requester_.has_work(); }
     // Acknowledgements are never paced.
     bool has_work() {
-        if (is_paused()) return responder_.owes_only_acknowledgement();
+        if (is_held_by_pacer()) return responder_.owes_only_acknowledgement();
         return responder_.has_work() || requester_.has_work();
     }
     Time deadline() const {
-        return std::min(requester_.deadline(), is_paused() ? context_.pacer.next_send() : kNever);
+        return std::min(requester_.deadline(),
+                        is_held_by_pacer() ? context_.pacer.next_send() : kNever);
     }
-    void settle();
+    void on_copies_done();
     // Asks the program to ring for new work. False if some came before it could know.
     bool request_doorbell();
 
@@ -70,11 +71,11 @@ private:
     // The engine's bookkeeping.
     using Timers = std::multimap<Time, Qp*>;
     bool ready_ = false;
-    bool touched_ = false;
-    bool watched_ = false;
+    bool active_ = false;
+    bool polled_ = false;
     Qp* previous_ready_ = nullptr;
     Qp* next_ready_ = nullptr;
-    Qp* next_touched_ = nullptr;
+    Qp* next_active_ = nullptr;
     // Empty while the node is in the engine's timers, at `timer_`. Reusing it avoids allocation.
     Timers::node_type idle_timer_;
     Timers::iterator timer_;

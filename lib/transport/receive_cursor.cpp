@@ -39,7 +39,7 @@ bool ReceiveCursor::begin() {
     return holding_;
 }
 
-bool ReceiveCursor::carry(wire::Bytes message, abi::Cqe& completion) {
+bool ReceiveCursor::scatter_to_cqe(wire::Bytes message, abi::Cqe& completion) {
     const size_t size = message.size();
     const ibv_sge& sge = request_.sges[0];
     if (size > sizeof completion.payload || request_.wqe.sge_count == 0 || size > sge.length)
@@ -48,7 +48,7 @@ bool ReceiveCursor::carry(wire::Bytes message, abi::Cqe& completion) {
         qp_.env.tables.keys.translate(owner_, sge.lkey, sge.addr, size, IBV_ACCESS_LOCAL_WRITE);
     if (!to || !to.key->scatters_to_cqe()) return false;
     completion.flags = abi::kCqeInlineScatter;
-    completion.target = {to.place.address, to.key->number};
+    completion.target = {to.address.value, to.key->number};
     std::ranges::copy(message, completion.payload);
     filled_ = size;
     return true;
@@ -61,7 +61,7 @@ ibv_wc_status ReceiveCursor::append(wire::Bytes bytes, const dma::Tag& tag) {
     return request_.list().walk(env.tables.keys, owner_, IBV_ACCESS_LOCAL_WRITE, offset,
                                 bytes.size(),
                                 [&](const Translation& to, uint32_t at, uint32_t piece) {
-                                    env.dma.write(to.place, bytes.subspan(at, piece), tag);
+                                    env.dma_writes.write(to.address, bytes.subspan(at, piece), tag);
                                 });
 }
 

@@ -1,4 +1,4 @@
-// A QP's use of receive WQEs: takes one, fills it and completes it.
+// The responder's place in its receive WQEs: takes one, fills it and completes it.
 #pragma once
 
 #include "transport/qp_context.hpp"
@@ -25,9 +25,9 @@ public:
     // Starts a message, in the receive that an abandoned one left or else in the next. False if
     // none is posted.
     bool begin();
-    // Lets a small, whole message ride in its completion, so that the program's own poll copies it
-    // and spares us a system call. False if it can't.
-    bool carry(wire::Bytes message, abi::Cqe& completion);
+    // Puts a small, whole message in its CQE, as a ConnectX does. The poll then copies it to the
+    // buffer, and no DMA is needed. False if it can't.
+    bool scatter_to_cqe(wire::Bytes message, abi::Cqe& completion);
     ibv_wc_status append(wire::Bytes bytes, const dma::Tag& tag);
     void complete(const Arrival& arrival, abi::Cqe& completion);
 

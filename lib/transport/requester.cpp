@@ -35,7 +35,7 @@ void Requester::reset() {
 bool Requester::has_work() {
     if (!may_send()) return false;
     if (cursor_ != queue_.fetched()) return !must_wait(queue_[cursor_]);
-    // Settling reports a corrupt queue, so that counts as work.
+    // complete_finished reports a corrupt queue, so that counts as work.
     return qp_.state() == IBV_QPS_RTS && queue_.has_room() &&
            (queue_.has_new() || queue_.is_corrupt());
 }
@@ -46,9 +46,9 @@ bool Requester::transmit(unsigned quantum) {
         if (cursor_ == queue_.fetched() && (!fetch() || must_wait(queue_[cursor_]))) return false;
 
         const Request& request = queue_[cursor_];
-        if (request.verb->is_local()) {
+        if (request.opcode->is_local) {
             run_local(request);
-        } else if (request.verb->awaits_response()) {
+        } else if (request.opcode->awaits_response()) {
             send_read_or_atomic(request);
         } else if (qp_.service == Service::ud) {
             send_datagram(request);
@@ -77,7 +77,7 @@ bool Requester::fetch() {
         fail(cursor_, status);
         return false;
     }
-    if (!request.verb->is_local())
+    if (!request.opcode->is_local)
         request.packets = qp_.service == Service::ud ? 1 : qp_.mtu().packets(request.wqe.length);
     unassigned_psn_ = request.end_psn();
     return true;
@@ -85,10 +85,11 @@ bool Requester::fetch() {
 
 bool Requester::must_wait(const Request& request) const {
     // Binding or invalidating must not overtake a request that may be sent again.
-    if (request.verb->is_local()) return acked_ != cursor_;
+    if (request.opcode->is_local) return acked_ != cursor_;
     if (request.first_psn != unsent_psn_) return false;
+    // By the specification, a fence waits for earlier READs and atomics, and for nothing else.
     if ((request.wqe.flags & abi::kSendFence) && reads_in_flight_ > 0) return true;
-    if (!request.verb->awaits_response()) return false;
+    if (!request.opcode->awaits_response()) return false;
     // Past half of all PSNs, the responder would take a resend for a request from the future.
     return reads_in_flight_ >= std::max<uint32_t>(qp_.attributes.max_rd_atomic, 1) ||
            packets_in_flight() + request.packets > wire::Psn::kHalfRange;
@@ -114,7 +115,7 @@ void Requester::send_data(const Request& request) {
     const uint32_t offset = packet * qp_.mtu().bytes();
     const bool last = packet + 1 == request.packets;
 
-    wire::Headers headers = qp_.headers(request.verb->operation(packet == 0, last), cursor_psn_);
+    wire::Headers headers = qp_.headers(request.opcode->operation(packet == 0, last), cursor_psn_);
     headers.solicited =
         last && (wqe.flags & abi::kSendSolicited) && wqe.opcode != IBV_WR_RDMA_WRITE;
     // A paced QP could take longer than its timeout to reach the next interval.
@@ -122,14 +123,15 @@ void Requester::send_data(const Request& request) {
         qp_.is_reliable() && (last || (packet + 1) % kAckInterval == 0 || qp_.pacer.is_active());
     headers.srq_number = wqe.srq_number;
     headers.immediate = wqe.immediate;
-    headers.rkey = request.verb->kind == Kind::write ? wqe.rdma.rkey : wqe.immediate;
+    headers.rkey = request.opcode->kind == Kind::write ? wqe.rdma.rkey : wqe.immediate;
     headers.address = wqe.rdma.address;
     headers.length = wqe.length;
-    emit(qp_.path, headers, offset, last ? wqe.length - offset : qp_.mtu().bytes());
-    sent(request, 1, headers.ack_requested);
+    build_frame(qp_.path, headers, offset, last ? wqe.length - offset : qp_.mtu().bytes());
+    note_sent(request, 1, headers.ack_requested);
 }
 
 void Requester::send_datagram(const Request& request) {
+    // By the specification, a Q_Key with its top bit set stands for the QP's own.
     constexpr uint32_t kUseOwnQkey = 1U << 31;
     const abi::SendWqe& wqe = request.wqe;
     const DeviceTables& tables = qp_.env.tables;
@@ -140,14 +142,14 @@ void Requester::send_datagram(const Request& request) {
     if (wqe.length > tables.active_mtu.load(std::memory_order_relaxed).bytes())
         return reject_datagram(IBV_WC_LOC_LEN_ERR);
 
-    wire::Headers headers = qp_.headers(request.verb->only, cursor_psn_);
+    wire::Headers headers = qp_.headers(request.opcode->only, cursor_psn_);
     headers.solicited = wqe.flags & abi::kSendSolicited;
     headers.destination_qp = wire::Qpn{wqe.datagram.qpn};
     headers.qkey = wqe.datagram.qkey & kUseOwnQkey ? qp_.attributes.qkey : wqe.datagram.qkey;
     headers.source_qp = wire::Qpn{qp_.setup.number};
     headers.immediate = wqe.immediate;
-    emit(handle->path, headers, 0, wqe.length);
-    sent(request, 1, false);
+    build_frame(handle->path, headers, 0, wqe.length);
+    note_sent(request, 1, false);
 }
 
 void Requester::send_read_or_atomic(const Request& request) {
@@ -156,7 +158,7 @@ void Requester::send_read_or_atomic(const Request& request) {
     const uint32_t answered = cursor_psn_.since(request.first_psn);
     const uint32_t offset = answered * qp_.mtu().bytes();
 
-    wire::Headers headers = qp_.headers(request.verb->only, cursor_psn_);
+    wire::Headers headers = qp_.headers(request.opcode->only, cursor_psn_);
     headers.ack_requested = true;
     headers.srq_number = wqe.srq_number;
     headers.rkey = wqe.rdma.rkey;
@@ -166,25 +168,27 @@ void Requester::send_read_or_atomic(const Request& request) {
     headers.compare = wqe.rdma.compare;
     qp_.send(qp_.path, headers, 0, this);
     if (cursor_psn_ == unsent_psn_) ++reads_in_flight_;
-    sent(request, request.packets - answered, true);
+    note_sent(request, request.packets - answered, true);
 }
 
-// Builds a frame around part of the request at the cursor.
-void Requester::emit(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
-                     uint32_t size) {
+// Builds a frame for part of the request at the cursor, and asks for the DMA read of its payload.
+void Requester::build_frame(const addressing::Path& path, const wire::Headers& headers,
+                            uint32_t offset, uint32_t size) {
     Environment& env = qp_.env;
     const dma::Tag tag{this, cursor_, env.frames.size(), kGather};
     const wire::MutableBytes payload = qp_.send(path, headers, size, this);
     const ScatterList list = queue_.list(cursor_);
-    const bool carried = queue_[cursor_].wqe.flags & abi::kSendInline;
-    if (carried) {
+    const bool is_inline = queue_[cursor_].wqe.flags & abi::kSendInline;
+    if (is_inline) {
         std::memcpy(payload.data(), queue_.inline_data(cursor_) + offset, size);
+        // The SGEs are there if the verbs library chose to inline. Their keys still must be valid.
         if (list.count == 0) return;
     }
     const ibv_wc_status status =
         list.walk(env.tables.keys, qp_.accessor(), 0, offset, size,
                   [&](const Translation& from, uint32_t at, uint32_t piece) {
-                      if (!carried) env.dma.read(from.place, payload.subspan(at, piece), tag);
+                      if (!is_inline)
+                          env.dma_reads.read(from.address, payload.subspan(at, piece), tag);
                   });
     if (status == IBV_WC_SUCCESS) return;
     env.frames.withdraw_from(tag.position);
@@ -192,7 +196,7 @@ void Requester::emit(const addressing::Path& path, const wire::Headers& headers,
     fail(cursor_, status);
 }
 
-void Requester::sent(const Request& request, uint32_t psns, bool ack_requested) {
+void Requester::note_sent(const Request& request, uint32_t psns, bool ack_requested) {
     const bool first_time = cursor_psn_ == unsent_psn_;
     cursor_psn_ = cursor_psn_ + psns;
     if (cursor_psn_ == request.end_psn()) ++cursor_;
@@ -204,7 +208,6 @@ void Requester::sent(const Request& request, uint32_t psns, bool ack_requested) 
     }
 
     if (!qp_.is_reliable()) {
-        qp_.env.must_gather_first = true;
         unacked_psn_ = cursor_psn_;
         acked_ = cursor_;
     } else if (ack_requested) {
@@ -223,18 +226,17 @@ void Requester::reject_datagram(ibv_wc_status status) {
 }
 
 void Requester::copy_failed(const dma::Tag& tag) {
-    if (tag.purpose == kGather) qp_.env.gathering->withdraw_from(tag.position);
-    // While its frames were shipped, the request may have ended.
-    if (tag.sequence - queue_.retired() >= queue_.fetched() - queue_.retired()) return;
+    if (tag.purpose == kGather) qp_.env.frames.withdraw_from(tag.position);
     explain::unmapped_buffer(qp_, queue_[tag.sequence]);
     fail(tag.sequence, IBV_WC_LOC_PROT_ERR);
 }
 
-void Requester::settle() {
+void Requester::complete_finished() {
     const auto failure_is_next = [&] { return failure_ && failure_->index == queue_.retired(); };
     while (queue_.retired() != acked_ && !failure_is_next()) retire(IBV_WC_SUCCESS);
 
     if (queue_.is_corrupt()) qp_.break_down(QpContext::Breakdown::corrupt_send_queue);
+    // By the specification, an unreliable QP goes on receiving after a send has failed.
     if (failure_is_next() && qp_.state() != IBV_QPS_ERR)
         qp_.set_state(qp_.is_reliable() ? IBV_QPS_ERR : IBV_QPS_SQE);
     if (qp_.state() == IBV_QPS_ERR || qp_.state() == IBV_QPS_SQE) flush();
@@ -253,7 +255,7 @@ void Requester::retire(ibv_wc_status status) {
                         .qp_cookie = qp_.setup.cookie,
                         .byte_len = request.wqe.length,
                         .status = static_cast<uint8_t>(status),
-                        .opcode = static_cast<uint8_t>(request.verb->completion),
+                        .opcode = static_cast<uint8_t>(request.opcode->completion),
                         .flags = abi::kCqeSend};
     qp_.complete(*qp_.setup.send_cq, completion, false);
 }

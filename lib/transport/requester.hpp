@@ -23,8 +23,8 @@ public:
     void receive(const wire::Packet& response, const wire::OpcodeInfo& info);
     Time deadline() const { return deadline_; }
     void on_deadline();
-    // Completes what has finished. No DMA may be queued.
-    void settle();
+    // Makes the CQEs of the requests that have finished. Their copies must be done.
+    void complete_finished();
 
     bool is_drained() const { return queue_.retired() == queue_.fetched(); }
     wire::Psn next_psn() const { return unassigned_psn_; }
@@ -52,9 +52,9 @@ private:
     void send_data(const Request& request);
     void send_datagram(const Request& request);
     void send_read_or_atomic(const Request& request);
-    void emit(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
-              uint32_t size);
-    void sent(const Request& request, uint32_t psns, bool ack_requested);
+    void build_frame(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
+                     uint32_t size);
+    void note_sent(const Request& request, uint32_t psns, bool ack_requested);
 
     // Completing, in requester.cpp.
     void fail(uint32_t index, ibv_wc_status status);
@@ -70,7 +70,7 @@ private:
     void advance(uint32_t psns);
     void on_acknowledge(const wire::Headers& headers);
     void on_data(const wire::Packet& response, const wire::OpcodeInfo& info);
-    void on_receiver_not_ready(wire::Syndrome syndrome);
+    void on_rnr_nak(wire::Syndrome syndrome);
     void on_loss(Counter reason);
     // Returns the request that this fails.
     const Request& abort_at(wire::Psn psn, ibv_wc_status status);
@@ -82,10 +82,12 @@ private:
     QpContext& qp_;
     SendQueue queue_;
 
-    // retired <= acked_ <= cursor_ <= fetched, as indices of the send queue.
+    // Indices of the send queue: the oldest request that is not fully acknowledged, and the one
+    // that is being sent. retired <= acked_ <= cursor_ <= fetched.
     uint32_t acked_ = 0;
     uint32_t cursor_ = 0;
-    // In the order of their values. The cursor is behind the unsent PSN only while resending.
+    // In rising order: the oldest PSN without an ACK, the next to send, the first that was never
+    // sent, and the first that no request has. The middle two differ only while resending.
     wire::Psn unacked_psn_;
     wire::Psn cursor_psn_;
     wire::Psn unsent_psn_;
@@ -98,7 +100,7 @@ private:
     uint8_t retries_left_ = 0;
     uint8_t rnr_retries_left_ = 0;
     bool recovering_ = false;  // has gone back, and seen no progress since
-    bool rnr_wait_ = false;
+    bool rnr_wait_ = false;    // for the delay that an RNR NAK asked for
     Time deadline_ = kNever;
     // Reported when the requests before it have completed.
     std::optional<Failure> failure_;

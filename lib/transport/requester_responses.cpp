@@ -10,8 +10,8 @@ namespace {
 using wire::Kind;
 using wire::Syndrome;
 
-constexpr uint8_t kUnlimitedRnrRetries = 7;
-// 16.8 ms. A software peer can be off its core for longer than any shorter timeout.
+constexpr uint8_t kUnlimitedRnrRetries = 7;  // by the specification
+// 16.8 ms. A peer in software can stall for longer than any shorter timeout.
 constexpr uint8_t kShortestTimeout = 12;
 
 ibv_wc_status status_of(Syndrome nak) {
@@ -41,11 +41,12 @@ void Requester::receive(const wire::Packet& response, const wire::OpcodeInfo& in
     }
 }
 
-// Stops, and returns false, at a READ or atomic: only its own response completes that.
+// By the specification, a response implies an ACK of all that came before it. That stops, with
+// false, at a READ or atomic, which only its own response completes.
 bool Requester::acknowledge_before(wire::Psn end) {
     while (unacked_psn_ != end) {
         const Request& oldest = queue_[acked_];
-        if (oldest.verb->awaits_response()) return false;
+        if (oldest.opcode->awaits_response()) return false;
         advance(std::min(oldest.end_psn().since(unacked_psn_), end.since(unacked_psn_)));
     }
     return true;
@@ -57,7 +58,7 @@ void Requester::advance(uint32_t psns) {
     if (requested_psn_.since(unacked_psn_) < psns) requested_psn_ = unacked_psn_ + psns;
     unacked_psn_ = unacked_psn_ + psns;
     if (unacked_psn_ == oldest.end_psn()) {
-        reads_in_flight_ -= oldest.verb->awaits_response();
+        reads_in_flight_ -= oldest.opcode->awaits_response();
         ++acked_;
     }
     if (overtakes_cursor) go_back();
@@ -76,7 +77,7 @@ void Requester::on_acknowledge(const wire::Headers& headers) {
     if (syndrome == Syndrome::sequence_error) {
         if (packets_in_flight() > 0) on_loss(Counter::packet_seq_err);
     } else if (wire::is_rnr(syndrome)) {
-        on_receiver_not_ready(syndrome);
+        on_rnr_nak(syndrome);
     } else if (!wire::is_ack(syndrome)) {
         explain::nak_received(qp_, abort_at(headers.psn, status_of(syndrome)), syndrome);
     } else if (!nothing_missed) {
@@ -99,7 +100,7 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
         data = {reinterpret_cast<const uint8_t*>(&request.atomic_result), sizeof(uint64_t)};
     }
     // First is not checked: responders differ on how a repeated READ starts.
-    if (request.verb->kind != (atomic ? Kind::atomic : Kind::read) ||
+    if (request.opcode->kind != (atomic ? Kind::atomic : Kind::read) ||
         info.has(wire::kLast) != last ||
         data.size() != (last ? request.wqe.length - offset : qp_.mtu().bytes()))
         return explain::bad_response(qp_, abort_at(psn, IBV_WC_BAD_RESP_ERR), response);
@@ -109,14 +110,14 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
     const ibv_wc_status status = queue_.list(acked_).walk(
         env.tables.keys, qp_.accessor(), IBV_ACCESS_LOCAL_WRITE, offset, data.size(),
         [&](const Translation& to, uint32_t at, uint32_t piece) {
-            env.dma.write(to.place, data.subspan(at, piece), tag);
+            env.dma_writes.write(to.address, data.subspan(at, piece), tag);
         });
     if (status != IBV_WC_SUCCESS)
         return explain::bad_buffer(qp_, abort_at(psn, status), queue_.list(acked_));
     advance(1);
 }
 
-void Requester::on_receiver_not_ready(Syndrome syndrome) {
+void Requester::on_rnr_nak(Syndrome syndrome) {
     if (rnr_wait_) return;
     ++qp_.env.counters[Counter::rcvd_rnr_err];
     if (qp_.attributes.rnr_retry != kUnlimitedRnrRetries) {

@@ -34,35 +34,37 @@ void Responder::receive_reliable(const Arrival& arrival) {
     if (headers.psn != expected_psn_) {
         ++qp_.env.counters[Counter::out_of_sequence];
         ++qp_.counters.dropped_pkts;
+        // By the specification, a gap gets one NAK, and the packets behind it are dropped silently.
         if (std::exchange(nak_outstanding_, true)) return;
         explain::out_of_sequence(qp_, arrival.packet, expected_psn_);
-        return responses_.refuse(Syndrome::sequence_error);
+        return responses_.nak(Syndrome::sequence_error);
     }
 
     const Verdict verdict = execute(arrival);
-    if (verdict != Verdict::accepted) report(verdict, arrival);
+    if (verdict != Verdict::accepted) count_drop(verdict, arrival);
     if (verdict == Verdict::no_receive) {
         nak_outstanding_ = true;
-        return responses_.refuse(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
+        return responses_.nak(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
     }
-    // A WRITE with an immediate uses up a receive even if its key is wrong.
+    // As on a ConnectX, a WRITE with an immediate uses up a receive even if its key is wrong.
     if (verdict == Verdict::access_denied && arrival.info.has(wire::kImmediate) &&
         receives_.begin())
-        return refuse(Verdict::immediate_denied);
-    if (verdict != Verdict::accepted) return refuse(verdict);
+        return nak(Verdict::immediate_denied);
+    if (verdict != Verdict::accepted) return nak(verdict);
 
     const Kind kind = arrival.info.kind;
     expected_psn_ = expected_psn_ + (kind == Kind::read ? qp_.mtu().packets(headers.length) : 1);
     msn_ += arrival.info.has(wire::kLast);
     if (std::exchange(nak_outstanding_, false)) responses_.withdraw_rnr();
-    if (kind != Kind::send && kind != Kind::write) return;
+    if (wire::describe(kind).has_own_response) return;
     last_data_psn_ = headers.psn;
     if (headers.ack_requested) responses_.acknowledge();
 }
 
+// By the specification, a duplicate is answered again. Only a READ is also carried out again.
 void Responder::receive_duplicate(const Arrival& arrival) {
     const Kind kind = arrival.info.kind;
-    if (kind != Kind::read && kind != Kind::atomic) {
+    if (!wire::describe(kind).has_own_response) {
         responses_.acknowledge();
     } else if (!responses_.repeat(arrival.packet.headers, kind)) {
         return qp_.drop(Counter::duplicate_request, arrival.packet);
@@ -70,7 +72,8 @@ void Responder::receive_duplicate(const Arrival& arrival) {
     ++qp_.env.counters[Counter::duplicate_request];
 }
 
-// UC gives up a message at its first gap or error, and keeps its receive for the next one.
+// By the specification, UC gives up a message at its first gap or error, and keeps its receive for
+// the next one.
 void Responder::receive_unreliable(const Arrival& arrival) {
     const wire::Psn psn = arrival.packet.headers.psn;
     if (psn != expected_psn_) {
@@ -82,10 +85,10 @@ void Responder::receive_unreliable(const Arrival& arrival) {
     const Verdict verdict = execute(arrival);
     expected_psn_ = psn + 1;
     if (verdict == Verdict::accepted) return;
-    report(verdict, arrival);
+    count_drop(verdict, arrival);
     message_ = {};
     if (verdict == Verdict::receive_too_short || verdict == Verdict::receive_unreachable) {
-        refuse(verdict);
+        nak(verdict);
     } else if (verdict != Verdict::no_receive) {
         ++qp_.env.counters[Counter::rx_drop_refused];
     }
@@ -95,7 +98,7 @@ void Responder::receive_datagram(const Arrival& arrival) {
     static constexpr std::array<uint8_t, wire::kGrhSize - wire::kIpv4Size> kFiller{};
     const wire::Packet& packet = arrival.packet;
     if (packet.headers.qkey != qp_.attributes.qkey) return qp_.drop(Counter::rx_drop_qkey, packet);
-    if (!receives_.begin()) return report(Verdict::no_receive, arrival);
+    if (!receives_.begin()) return count_drop(Verdict::no_receive, arrival);
 
     // The buffer starts with 40 bytes for the network header; IPv4's fills their second half.
     const size_t filler = packet.envelope.network == wire::NetworkType::ipv4 ? kFiller.size() : 0;
@@ -105,10 +108,10 @@ void Responder::receive_datagram(const Arrival& arrival) {
     const Verdict verdict = scatter(
         {{kFiller.data(), filler}, packet.datagram.first(wire::kGrhSize - filler), packet.payload});
     if (verdict == Verdict::accepted) return receives_.complete(arrival, completion);
-    report(verdict, arrival);
+    count_drop(verdict, arrival);
     // Anybody can send a datagram, so one that is too long does not stop the QP.
     if (verdict == Verdict::receive_too_short) return receives_.fail(IBV_WC_LOC_LEN_ERR);
-    refuse(verdict);
+    nak(verdict);
 }
 
 Verdict Responder::execute(const Arrival& arrival) {
@@ -116,6 +119,8 @@ Verdict Responder::execute(const Arrival& arrival) {
     if (!is_in_order(arrival.info)) return Verdict::out_of_order;
     if (!has_valid_size(arrival)) return Verdict::wrong_size;
     if (!receives_.choose_queue(arrival)) return Verdict::unknown_srq;
+    if (abi::remote_access_for(arrival.info.kind) & ~qp_.attributes.qp_access_flags)
+        return Verdict::not_enabled;
     switch (arrival.info.kind) {
     case Kind::send: return execute_send(arrival);
     case Kind::write: return execute_write(arrival);
@@ -147,7 +152,7 @@ Verdict Responder::execute_send(const Arrival& arrival) {
 
     abi::Cqe completion{.opcode = IBV_WC_RECV};
     const bool whole = info.has(wire::kFirst) && info.has(wire::kLast);
-    const Verdict verdict = whole && receives_.carry(packet.payload, completion)
+    const Verdict verdict = whole && receives_.scatter_to_cqe(packet.payload, completion)
                                 ? Verdict::accepted
                                 : scatter({packet.payload});
     if (verdict != Verdict::accepted || !info.has(wire::kLast)) return verdict;
@@ -167,7 +172,6 @@ Verdict Responder::execute_write(const Arrival& arrival) {
     const auto& [packet, info, gid_index] = arrival;
     const bool first = info.has(wire::kFirst);
     const bool last = info.has(wire::kLast);
-    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_WRITE)) return Verdict::not_enabled;
 
     // Nothing changes until the packet has passed every check, as an RNR NAK brings it back.
     Message message = message_;
@@ -180,12 +184,14 @@ Verdict Responder::execute_write(const Arrival& arrival) {
     const Translation to = qp_.env.tables.keys.translate(receives_.accessor(), message.rkey,
                                                          message.address + message.received, left,
                                                          IBV_ACCESS_REMOTE_WRITE);
+    // By the specification, the R_Key of an empty message is not checked.
     if (left > 0 && !to) return Verdict::access_denied;
     if (info.has(wire::kImmediate) && !receives_.begin()) return Verdict::no_receive;
 
     if (left > 0) {
-        qp_.env.dma.write(to.place, packet.payload, tag(kRemoteTarget));
-        if (last) qp_.env.dma.land_last_word_last();
+        qp_.env.dma_writes.write(to.address, packet.payload, tag(kRemoteTarget));
+        // The specification doesn't promise it, but a ConnectX does it and programs poll that word.
+        if (last) qp_.env.dma_writes.order_last_word();
     }
     message.received += packet.payload.size();
     message_ = last ? Message{} : message;
@@ -197,63 +203,61 @@ Verdict Responder::execute_write(const Arrival& arrival) {
 }
 
 Verdict Responder::execute_read(const wire::Headers& headers) {
-    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_READ)) return Verdict::not_enabled;
     if (headers.length > 0 &&
         !qp_.env.tables.keys.translate(receives_.accessor(), headers.rkey, headers.address,
                                        headers.length, IBV_ACCESS_REMOTE_READ))
         return Verdict::access_denied;
 
-    ResponderResource* answer = remember(headers, Kind::read);
-    if (!answer) return Verdict::too_many_reads;
-    answer->length = answer->due_length = headers.length;
-    answer->packets = answer->end = qp_.mtu().packets(headers.length);
+    ResponderResource* resource = add_resource(headers, Kind::read);
+    if (!resource) return Verdict::too_many_reads;
+    resource->length = resource->due_length = headers.length;
+    resource->packets = resource->end = qp_.mtu().packets(headers.length);
     return Verdict::accepted;
 }
 
 Verdict Responder::execute_atomic(const wire::Headers& headers) {
-    if (!(qp_.attributes.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC)) return Verdict::not_enabled;
     if (headers.address % sizeof(uint64_t) != 0) return Verdict::misaligned;
     const Translation word =
         qp_.env.tables.keys.translate(receives_.accessor(), headers.rkey, headers.address,
                                       sizeof(uint64_t), IBV_ACCESS_REMOTE_ATOMIC);
     if (!word) return Verdict::access_denied;
 
-    ResponderResource* answer = remember(headers, Kind::atomic);
-    if (!answer) return Verdict::too_many_reads;
-    answer->atomic = {wire::operation_of(headers.opcode) == wire::Operation::compare_swap,
-                      headers.compare, headers.swap_or_add};
-    qp_.env.dma.atomic(word.place, answer->atomic, tag(kRemoteTarget));
+    ResponderResource* resource = add_resource(headers, Kind::atomic);
+    if (!resource) return Verdict::too_many_reads;
+    resource->atomic = {wire::operation_of(headers.opcode) == wire::Operation::compare_swap,
+                        headers.compare, headers.swap_or_add};
+    qp_.env.dma_writes.atomic(word.address, resource->atomic, tag(kRemoteTarget));
     return Verdict::accepted;
 }
 
-ResponderResource* Responder::remember(const wire::Headers& headers, Kind kind) {
-    ResponderResource* answer = responses_.add();
-    if (answer)
-        *answer = {.kind = kind,
-                   .first_psn = headers.psn,
-                   .msn = msn_ + 1,
-                   .pd = receives_.accessor().pd,
-                   .rkey = headers.rkey,
-                   .address = headers.address};
-    return answer;
+ResponderResource* Responder::add_resource(const wire::Headers& headers, Kind kind) {
+    ResponderResource* resource = responses_.add();
+    if (resource)
+        *resource = {.kind = kind,
+                     .first_psn = headers.psn,
+                     .msn = msn_ + 1,
+                     .pd = receives_.accessor().pd,
+                     .rkey = headers.rkey,
+                     .address = headers.address};
+    return resource;
 }
 
-void Responder::report(Verdict verdict, const Arrival& arrival) {
+void Responder::count_drop(Verdict verdict, const Arrival& arrival) {
     ++qp_.counters.dropped_pkts;
     explain::refused(qp_, verdict, arrival.packet, message_, receives_);
 }
 
 // Ends the connection at the expected PSN. The program hears of it through the receive that was
 // at fault, or else through an event.
-void Responder::refuse(Verdict verdict) {
-    Syndrome nak = Syndrome::invalid_request;
+void Responder::nak(Verdict verdict) {
+    Syndrome syndrome = Syndrome::invalid_request;
     if (verdict == Verdict::access_denied || verdict == Verdict::immediate_denied ||
         verdict == Verdict::cannot_invalidate)
-        nak = Syndrome::remote_access_error;
-    if (verdict == Verdict::receive_unreachable) nak = Syndrome::remote_operational_error;
+        syndrome = Syndrome::remote_access_error;
+    if (verdict == Verdict::receive_unreachable) syndrome = Syndrome::remote_operational_error;
     if (qp_.is_reliable()) {
         responses_.cancel_from(expected_psn_);
-        responses_.refuse(nak);
+        responses_.nak(syndrome);
     }
 
     qp_.set_state(IBV_QPS_ERR);
@@ -273,23 +277,24 @@ void Responder::refuse(Verdict verdict) {
 // The memory behind a valid key has gone. Packets after the failed one were already accepted, so
 // this takes back what they did.
 void Responder::copy_failed(const dma::Tag& tag) {
-    const bool in_read = tag.purpose == kReadSource;
-    if (in_read) qp_.env.gathering->withdraw_from(tag.position);
-    // Two shipments can fail on the same memory.
-    if (in_read && qp_.state() == IBV_QPS_ERR) return;
-    expected_psn_ = wire::Psn(tag.sequence);
-    explain::unmapped_target(qp_, expected_psn_, tag.purpose == kReceiveBuffer);
-    if (in_read) return refuse(Verdict::access_denied);
-
+    const wire::Psn psn(tag.sequence);
     const bool in_receive = tag.purpose == kReceiveBuffer;
-    receives_.fail_from(tag.position, in_receive ? IBV_WC_LOC_PROT_ERR : IBV_WC_WR_FLUSH_ERR);
-    refuse(in_receive ? Verdict::receive_unreachable : Verdict::access_denied);
+    if (tag.purpose == kReadSource) {
+        qp_.env.frames.withdraw_from(tag.position);
+    } else {
+        receives_.fail_from(tag.position, in_receive ? IBV_WC_LOC_PROT_ERR : IBV_WC_WR_FLUSH_ERR);
+    }
+    // The NAK names the earliest packet that failed.
+    if (qp_.state() == IBV_QPS_ERR && !psn.before(expected_psn_)) return;
+    expected_psn_ = psn;
+    explain::unmapped_target(qp_, psn, in_receive);
+    nak(in_receive ? Verdict::receive_unreachable : Verdict::access_denied);
 }
 
 bool Responder::transmit(unsigned quantum) {
-    if (const auto unreadable = responses_.send_answers(quantum)) {
+    if (const auto unreadable = responses_.send_responses(quantum)) {
         expected_psn_ = *unreadable;
-        refuse(Verdict::access_denied);
+        nak(Verdict::access_denied);
     }
     acknowledge();
     return has_work();

@@ -19,7 +19,7 @@ public:
     void resume() { responses_.deepen(qp_.attributes.max_dest_rd_atomic); }
     // Stops answering, for a QP that its program resets, destroys or puts in the error state. The
     // program may have seen a message complete, so the peer still gets the ACK.
-    void silence() {
+    void stop() {
         responses_.hand_over_acknowledgement(last_data_psn_, expected_psn_, msn_);
         responses_.reset(0);
     }
@@ -29,7 +29,7 @@ public:
     // Sends up to `quantum` packets. Returns whether more are due.
     bool transmit(unsigned quantum);
     bool has_work() const { return responses_.is_due(); }
-    bool owes_only_acknowledgement() const { return has_work() && !responses_.answers_due(); }
+    bool owes_only_acknowledgement() const { return has_work() && !responses_.responses_due(); }
     void acknowledge() { responses_.send_acknowledgement(last_data_psn_, expected_psn_, msn_); }
 
     wire::Psn expected_psn() const { return expected_psn_; }
@@ -55,19 +55,19 @@ private:
     Verdict execute_write(const Arrival& arrival);
     Verdict execute_read(const wire::Headers& headers);
     Verdict execute_atomic(const wire::Headers& headers);
-    ResponderResource* remember(const wire::Headers& headers, wire::Kind kind);
-    [[gnu::cold]] void report(Verdict verdict, const Arrival& arrival);
-    void refuse(Verdict verdict);
+    ResponderResource* add_resource(const wire::Headers& headers, wire::Kind kind);
+    [[gnu::cold]] void count_drop(Verdict verdict, const Arrival& arrival);
+    void nak(Verdict verdict);
     void copy_failed(const dma::Tag& tag) override;
     dma::Tag tag(Purpose purpose);
     Verdict scatter(std::initializer_list<wire::Bytes> parts);
 
     QpContext& qp_;
     wire::Psn expected_psn_;
-    // Of the newest SEND or WRITE packet. An ACK names no READ or atomic, which Soft-RoCE would
-    // then complete without its result.
+    // The PSN that an ACK names: that of the newest SEND or WRITE packet. If it named a READ or an
+    // atomic, Soft-RoCE would complete that without its result.
     wire::Psn last_data_psn_;
-    uint32_t msn_ = 0;
+    uint32_t msn_ = 0;  // the message sequence number of the AETH
     bool nak_outstanding_ = false;
     Message message_;
     ResponseQueue responses_;

@@ -9,7 +9,8 @@
 
 namespace uroce::transport {
 
-// A READ or an atomic, remembered so that a duplicate can be answered.
+// The specification's name for the record of a READ or atomic. It drives the response, and is kept
+// so that a duplicate request can be answered. A QP has max_dest_rd_atomic of them.
 struct ResponderResource {
     wire::Kind kind = wire::Kind::unknown;
     wire::Psn first_psn;
@@ -38,7 +39,7 @@ public:
     ResponseQueue(QpContext& qp, dma::Client& reader, uint8_t purpose)
         : qp_(qp), reader_(reader), purpose_(purpose) {}
 
-    // Forgets everything, and remembers up to `depth` answers from now on.
+    // Forgets everything, and has `depth` resources from now on.
     void reset(uint32_t depth);
     // Takes over a new depth, if that loses nothing.
     void deepen(uint32_t depth);
@@ -51,31 +52,31 @@ public:
 
     // Any number of ACKs become one, and a NAK implies them.
     void acknowledge() { syndrome_ = syndrome_.value_or(wire::Syndrome::ack); }
-    void refuse(wire::Syndrome nak) { syndrome_ = nak; }
+    void nak(wire::Syndrome syndrome) { syndrome_ = syndrome; }
     void withdraw_rnr() {
         if (syndrome_ && wire::is_rnr(*syndrome_)) syndrome_ = wire::Syndrome::ack;
     }
 
-    bool answers_due() const { return oldest_due_ != added_; }
-    bool is_due() const { return answers_due() || syndrome_; }
+    bool responses_due() const { return oldest_due_ != added_; }
+    bool is_due() const { return responses_due() || syndrome_; }
     // Stops at a READ whose key no longer holds, and returns the PSN that it could not send.
-    std::optional<wire::Psn> send_answers(unsigned quantum);
+    std::optional<wire::Psn> send_responses(unsigned quantum);
     void send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
     // Leaves it for the engine to send, when there is a buffer.
     void hand_over_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
 
 private:
     wire::Headers take_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
-    ResponderResource& at(uint32_t index) { return answers_[index & (answers_.size() - 1)]; }
+    ResponderResource& at(uint32_t index) { return resources_[index & (resources_.size() - 1)]; }
     uint32_t oldest() const { return added_ - remembered_; }
     void skip_sent();
-    bool send_read_response(ResponderResource& answer);
-    void send_atomic_response(const ResponderResource& answer);
+    bool send_read_response(ResponderResource& resource);
+    void send_atomic_response(const ResponderResource& resource);
 
     QpContext& qp_;
     dma::Client& reader_;
     uint8_t purpose_;
-    std::vector<ResponderResource> answers_;
+    std::vector<ResponderResource> resources_;
     uint32_t added_ = 0;
     uint32_t remembered_ = 0;
     uint32_t oldest_due_ = 0;

@@ -4,30 +4,17 @@
 #include <vector>
 
 #include "abi/rings.hpp"
+#include "abi/wr_opcodes.hpp"
 #include "transport/scatter_list.hpp"
 #include "wire/numbers.hpp"
 #include "wire/opcode.hpp"
 
 namespace uroce::transport {
 
-// What one ibv_wr_opcode puts on the wire, and how it completes.
-struct Verb {
-    ibv_wc_opcode completion = IBV_WC_SEND;
-    wire::Kind kind = wire::Kind::unknown;  // unknown for those that send nothing
-    wire::Operation only{}, first{}, middle{}, last{};
-
-    bool is_local() const { return kind == wire::Kind::unknown; }
-    bool awaits_response() const { return kind == wire::Kind::read || kind == wire::Kind::atomic; }
-    wire::Operation operation(bool is_first, bool is_last) const {
-        if (is_first) return is_last ? only : first;
-        return is_last ? last : middle;
-    }
-};
-
 // A checked, private copy of a send WQE, kept until it completes.
 struct Request {
     abi::SendWqe wqe{};
-    const Verb* verb = nullptr;
+    const abi::WrOpcode* opcode = nullptr;
     wire::Psn first_psn;
     uint32_t packets = 0;
     uint64_t atomic_result = 0;
@@ -47,7 +34,6 @@ public:
     static constexpr uint32_t kMostInProgress = 256;
 
     explicit SendQueue(abi::Ring ring);
-    static bool offers(wire::Service service, uint8_t opcode);
 
     uint32_t fetched() const { return fetched_; }
     uint32_t retired() const { return retired_; }

@@ -63,6 +63,22 @@ enum class Kind : uint8_t {
     cnp,
 };
 
+struct KindInfo {
+    const char* name;
+    // Such a request takes a responder resource and counts against max_rd_atomic, and no plain ACK
+    // completes it.
+    bool has_own_response = false;
+};
+
+inline constexpr KindInfo kKinds[] = {
+    {"unknown opcode"}, {"SEND"},          {"WRITE"},
+    {"READ", true},     {"atomic", true},  {"ATOMIC WRITE"},
+    {"FLUSH"},          {"READ response"}, {"ACK"},
+    {"atomic ACK"},     {"CNP"},
+};
+
+constexpr const KindInfo& describe(Kind kind) { return kKinds[static_cast<uint8_t>(kind)]; }
+
 // Extension headers in the order that they follow the BTH, then the other traits of an opcode.
 enum Trait : uint16_t {
     kXrceth = 1 << 0,

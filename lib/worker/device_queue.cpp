@@ -15,30 +15,32 @@ using transport::Counter;
 DeviceQueue::DeviceQueue(Nic& nic, Worker& worker)
     : nic_(nic),
       worker_(worker),
-      queue_(worker.index < nic.port.queues() ? std::optional(worker.index) : std::nullopt),
+      port_queue_(worker.index < nic.port.queues() ? std::optional(worker.index) : std::nullopt),
       port_is_internal_(nic.port.is_internal()),
       port_has_rate_(nic.port.has_rate()),
-      engine_(nic.tables, worker.index),
+      engine_(nic.tables, worker.index, [this](auto buffers) { return allocate(buffers); }),
       impairments_(nic, counters(), [this](const Impairments::Journey& journey) {
           if (journey.target) return route(journey.frame, *journey.target);
           journey.past_switch ? enqueue(journey.frame) : arrive(journey.frame);
-      }) {
-    engine_.frames().set_lender([this] { lend_more(); });
+      }) {}
+
+DeviceQueue::~DeviceQueue() {
+    transport::FrameBatch& batch = engine_.frames();
+    for (const auto& frame : batch.frames()) free_frame(static_cast<rte_mbuf*>(frame.handle));
+    for (const auto& spare : batch.take_spares()) free_frame(static_cast<rte_mbuf*>(spare.handle));
 }
 
-DeviceQueue::~DeviceQueue() { free_frames(std::span(buffers_).first(lent_)); }
-
-bool DeviceQueue::turn(Time now, std::optional<unsigned> runner) {
-    if (was_busy_) busy_time_ += now - engine_.environment().now;
+void DeviceQueue::begin_turn(Time now) {
+    if (std::exchange(has_worked_, false)) busy_time_ += now - engine_.environment().now;
     engine_.set_time(now);
     if (impairments_.next_release() <= now) impairments_.release_due(now);
-    const bool received = receive();
-    was_busy_ = transmit(runner) || received;
+}
 
+bool DeviceQueue::end_turn() {
     for (; workers_to_wake_; workers_to_wake_ &= workers_to_wake_ - 1)
         nic_.queues[std::countr_zero(workers_to_wake_)]->worker_.wake();
     if (std::exchange(control_to_wake_, false)) nic_.wake_control();
-    return was_busy_;
+    return has_worked_;
 }
 
 void DeviceQueue::ring(uint32_t qp_index) {
@@ -65,80 +67,65 @@ void DeviceQueue::send(wire::Bytes frame, uint64_t target) {
     ++counters()[Counter::tx_drop_overload];
 }
 
-bool DeviceQueue::transmit(std::optional<unsigned> runner) {
-    // Acknowledgements go regardless, so that a backlog can always drain.
-    engine_.draft(arrived_.size() + leaving_.size() < kBurst ? kMostSent : 0);
-    transport::FrameBatch& batch = engine_.frames();
-    const size_t count = batch.size();
-    if (!runner || !port_is_internal_ || !ship(cargo_[*runner])) engine_.seal();
-    // Frames leave in the order of their drafting.
-    if (batch.size() > 0 && std::ranges::none_of(cargo_, &Cargo::under_way)) {
-        const size_t spent = batch.size();
-        emit_batch(batch, buffers_);
-        forget_buffers(spent);
-    }
-
-    const size_t backlog = leaving_.size();
-    write_port();
-    return count > 0 || leaving_.size() != backlog;
-}
-
-bool DeviceQueue::ship(Cargo& cargo) {
-    const size_t count = engine_.frames().size();
-    cargo.under_way = engine_.ship(cargo.shipment);
-    if (!cargo.under_way) return false;
-    std::copy_n(buffers_.begin(), count, cargo.buffers.begin());
-    forget_buffers(count);
-    engine_.commit();
-    return true;
-}
-
-void DeviceQueue::fill(unsigned runner) {
-    if (is_shipping(runner)) cargo_[runner].shipment.fill();
-}
-
-void DeviceQueue::land(unsigned runner) {
-    Cargo& cargo = cargo_[runner];
-    if (!std::exchange(cargo.under_way, false)) return;
-    engine_.land(cargo.shipment);
-    emit_batch(cargo.shipment.frames, cargo.buffers);
-    write_port();
-}
-
-void DeviceQueue::emit_batch(transport::FrameBatch& batch, const Buffers& buffers) {
-    for (size_t i = 0; i < batch.size(); ++i) {
-        const transport::FrameBatch::Frame& drafted = batch.frames()[i];
-        rte_mbuf* frame = buffers[i];
-        frame->pkt_len = frame->data_len = drafted.outgoing.frame.size();
-        is_from_outside(frame) = false;
-        if (drafted.withdrawn) {
-            free_frame(frame);
-        } else {
-            emit(frame, drafted.target);
-        }
-    }
-    batch.clear();
-    if (nic_.capture.is_on()) nic_.capture.flush();
+void DeviceQueue::build_frames(size_t most_waiting) {
+    // ACKs go regardless, so that a backlog can always drain.
+    engine_.transmit(arrived_.size() + leaving_.size() < most_waiting ? kMostBuilt : 0);
+    frames_built_ = engine_.frames().size();
 }
 
 // While the pool is empty the engine has nowhere to build, and waits.
-void DeviceQueue::lend_more() {
-    const size_t count = std::min(kLentAtOnce, buffers_.size() - lent_);
-    if (count == 0) return;
-    if (!nic_.pool.allocate({&buffers_[lent_], count})) {
+size_t DeviceQueue::allocate(std::span<transport::FrameBatch::Buffer> buffers) {
+    std::array<rte_mbuf*, transport::FrameBatch::kMostSpares> frames;
+    if (!nic_.pool.allocate(frames)) {
         ++counters()[Counter::tx_waits_for_buffers];
-        return;
+        return 0;
     }
-    for (size_t i = lent_; i < lent_ + count; ++i)
-        engine_.frames().lend(i, bytes_of(buffers_[i]).data());
-    engine_.frames().set_limit(lent_ += count);
+    for (size_t i = 0; i < frames.size(); ++i) {
+        buffers[i] = {bytes_of(frames[i]).data(), frames[i]};
+        __builtin_prefetch(buffers[i].bytes, 1);
+    }
+    return frames.size();
 }
 
-void DeviceQueue::forget_buffers(size_t spent) {
-    lent_ -= spent;
-    for (size_t i = 0; i < lent_; ++i)
-        engine_.frames().lend(i, bytes_of(buffers_[i] = buffers_[spent + i]).data());
-    engine_.frames().set_limit(lent_);
+void DeviceQueue::gather() {
+    engine_.dma_reads().run();
+    append_icrcs(frames_built_);
+}
+
+void DeviceQueue::append_icrcs(size_t end) {
+    for (; icrcs_appended_ < end; ++icrcs_appended_)
+        engine_.frames()[icrcs_appended_].outgoing.append_icrc();
+}
+
+void DeviceQueue::finish_copies() {
+    worker_.await_helper();
+    gather();
+    scatter();
+    // Before any completion, since the program may then end and its capture be read.
+    if (received_count_ > 0 && nic_.capture.is_on()) nic_.capture.flush();
+    engine_.on_copies_done();
+}
+
+void DeviceQueue::complete() {
+    if (!engine_.awaits_copies() && received_count_ == 0) return;
+    finish_copies();
+    free_frames({received_.data(), std::exchange(received_count_, 0)});
+}
+
+void DeviceQueue::send_frames() {
+    transport::FrameBatch& batch = engine_.frames();
+    if (batch.size() == 0) return;
+    append_icrcs(batch.size());
+    for (const transport::FrameBatch::Frame& built : batch.frames()) {
+        auto* frame = static_cast<rte_mbuf*>(built.handle);
+        frame->pkt_len = frame->data_len = built.outgoing.frame.size();
+        is_from_outside(frame) = false;
+        built.withdrawn ? free_frame(frame) : emit(frame, built.target);
+    }
+    batch.clear();
+    frames_built_ = icrcs_appended_ = 0;
+    has_worked_ = true;
+    if (nic_.capture.is_on()) nic_.capture.flush();
 }
 
 void DeviceQueue::emit(rte_mbuf* frame, uint64_t target) {
@@ -163,17 +150,23 @@ void DeviceQueue::route(rte_mbuf* frame, uint64_t target) {
 }
 
 void DeviceQueue::write_port() {
-    if (!queue_) {
+    if (!port_queue_) {
         const unsigned sender = worker_.index % nic_.port.queues();
-        while (leaving_.size() > 0 && hand_over(sender, &DeviceQueue::outbox_, leaving_.front()[0]))
+        while (leaving_.size() > 0 &&
+               hand_over(sender, &DeviceQueue::outbox_, leaving_.front()[0])) {
             leaving_.pop(1);
+            has_worked_ = true;
+        }
         return;
     }
     if (nic_.queues.size() > 1 && leaving_.size() < kBurst) {
         std::array<rte_mbuf*, kBurst> frames;
         for (rte_mbuf* frame : std::span(frames).first(outbox_.pop(frames))) leaving_.push(frame);
     }
-    if (leaving_.size() > 0) leaving_.pop(nic_.port.transmit(*queue_, leaving_.front()));
+    if (leaving_.size() == 0) return;
+    const size_t sent = nic_.port.transmit(*port_queue_, leaving_.front());
+    leaving_.pop(sent);
+    has_worked_ |= sent > 0;
 }
 
 void DeviceQueue::discard(Counter reason, rte_mbuf* frame) {

@@ -1,4 +1,4 @@
-// One worker's share of one device: moves frames between the port and the transport.
+// One worker's share of one device: moves frames between the port and a transport engine.
 #pragma once
 
 #include <array>
@@ -8,7 +8,6 @@
 #include "transport/engine.hpp"
 #include "worker/impairments.hpp"
 #include "worker/nic.hpp"
-#include "worker/relay.hpp"
 
 namespace uroce::worker {
 
@@ -17,34 +16,57 @@ class Worker;
 // Used only on its worker, or inside Worker::call.
 class DeviceQueue {
 public:
+    // Frames that a port is given at once.
+    static constexpr size_t kBurst = 64;
+
     DeviceQueue(Nic& nic, Worker& worker);
     DeviceQueue(const DeviceQueue&) = delete;
     ~DeviceQueue();
 
-    // Receives a burst, then sends one. Returns whether there was anything to do.
-    // With a runner, it may leave a large burst for that runner to fill and land. See Relay.
-    bool turn(Time now, std::optional<unsigned> runner);
-    bool is_shipping(unsigned runner) const { return cargo_[runner].under_way; }
-    // The one function that needs no baton.
-    void fill(unsigned runner);
-    void land(unsigned runner);
-    void ring(uint32_t qp_index);
-    bool has_work();
-    Time next_deadline() const {
-        return std::min(engine_.next_deadline(), impairments_.next_release());
-    }
-    // The port's queue that this lane serves, if it serves one.
-    std::optional<unsigned> queue() const { return queue_; }
-    Port& port() const { return nic_.port; }
+    // The steps of a turn, which Worker puts in order.
+    void begin_turn(Time now);
+    void read_port();
+    // Gives the frames that have arrived to their QPs, which ask for DMA writes.
+    void receive();
+    // Lets QPs build frames and ask for DMA reads, unless `most_waiting` frames are waiting
+    // already.
+    void build_frames(size_t most_waiting);
+    // Makes the copies that are still to be made, and publishes completions.
+    void complete();
+    // Passes the built frames on: to the port's backlog, or back to this device.
+    void send_frames();
+    void write_port();
+    // Returns whether the turn has done anything.
+    bool end_turn();
 
-    transport::Engine& engine() { return engine_; }
-    transport::Counters& counters() { return engine_.environment().counters; }
-    // Since the last time.
+    // The steps that touch payloads and no QP, and so may run on the DMA helper. Whatever they
+    // have done, `receive` and `complete` don't do again.
+    void check_icrcs();
+    void scatter() { engine_.dma_writes().run(); }
+    // Also appends the ICRCs.
+    void gather();
+
+    size_t bytes_arrived() const { return bytes_arrived_; }
+    size_t bytes_to_gather() { return engine_.frames().payload_bytes(); }
+    // Sent and received, since the last time.
     uint64_t take_bytes_moved() {
         const uint64_t total =
             counters()[transport::Counter::sent_bytes] + counters()[transport::Counter::rcvd_bytes];
         return total - std::exchange(bytes_moved_, total);
     }
+
+    void ring(uint32_t qp_index);
+    bool has_work();
+    Time next_deadline() const {
+        return std::min(engine_.next_deadline(), impairments_.next_release());
+    }
+    Port& port() const { return nic_.port; }
+    // A port may have fewer queues than there are workers.
+    std::optional<unsigned> port_queue() const { return port_queue_; }
+    bool port_is_internal() const { return port_is_internal_; }
+
+    transport::Engine& engine() { return engine_; }
+    transport::Counters& counters() { return engine_.environment().counters; }
     Duration busy_time() const { return busy_time_; }
 
     // For the control plane.
@@ -55,23 +77,13 @@ public:
     void set_members(const wire::Gid& group, GroupMembers members);
 
 private:
-    static constexpr size_t kBurst = 64;
-    static constexpr size_t kMostSent = 192;
     static constexpr size_t kMostReceived = transport::FrameBatch::kCapacity;
-    static constexpr size_t kLentAtOnce = 8;
-
-    using Buffers = std::array<rte_mbuf*, transport::FrameBatch::kCapacity>;
-    struct Cargo {
-        transport::Shipment shipment;
-        Buffers buffers{};
-        bool under_way = false;
-    };
+    // The rest of a batch is left for ACKs.
+    static constexpr size_t kMostBuilt = 192;
 
     enum class Outcome : uint8_t { finished, given_away, blocked };
 
-    // Receiving, in lane_receive.cpp.
-    bool receive();
-    void read_port();
+    // Receiving, in device_queue_receive.cpp.
     void arrive(rte_mbuf* frame);
     void enqueue(rte_mbuf* frame);
     Outcome dispatch(rte_mbuf* frame, bool handed_over);
@@ -80,39 +92,44 @@ private:
                                bool handed_over);
     Outcome to_control(FrameRing& ring, rte_mbuf* frame);
     bool hand_over(unsigned worker, FrameRing DeviceQueue::* ring, rte_mbuf* frame);
-    bool accept(rte_mbuf* frame, const wire::Packet& packet);
+    bool accept(rte_mbuf* frame, const wire::Packet& packet, bool handed_over);
+    void deliver(transport::Qp& qp, const wire::Packet& packet, uint8_t gid_index);
     void deliver_and_record(transport::Qp& qp, rte_mbuf* frame, const wire::Packet& packet,
                             uint8_t gid_index);
     void record_arrival(rte_mbuf* frame, std::string_view comment);
     [[gnu::cold]] Outcome drop(transport::Counter reason, rte_mbuf* frame);
 
-    // Sending, in lane.cpp.
-    bool transmit(std::optional<unsigned> runner);
-    bool ship(Cargo& cargo);
-    void emit_batch(transport::FrameBatch& batch, const Buffers& buffers);
-    void lend_more();
-    void forget_buffers(size_t spent);
+    // Sending, in device_queue.cpp.
+    size_t allocate(std::span<transport::FrameBatch::Buffer> buffers);
+    void finish_copies();
+    void append_icrcs(size_t end);
     void emit(rte_mbuf* frame, uint64_t target);
     void route(rte_mbuf* frame, uint64_t target);
-    void write_port();
     void discard(transport::Counter reason, rte_mbuf* frame);
 
     Nic& nic_;
     Worker& worker_;
-    const std::optional<unsigned> queue_;
+    const std::optional<unsigned> port_queue_;
     const bool port_is_internal_;
     const bool port_has_rate_;
     transport::Engine engine_;
     std::shared_ptr<const addressing::ReceiveFilter> filter_;
     std::map<wire::Gid, GroupMembers> groups_;
 
-    // The first `lent_` are with the engine.
-    Buffers buffers_{};
-    size_t lent_ = 0;
-    std::array<Cargo, Relay::kRunners> cargo_;
-    wire::Packet packet_;  // kept, since clearing one for each frame is slow
     FrameQueue arrived_;
+    size_t bytes_arrived_ = 0;
+    // How many of the oldest are known to have the right ICRC.
+    size_t icrcs_checked_ = 0;
+    wire::Packet packet_;  // kept, since clearing one for each frame is slow
+    // Received frames that DMA writes may still refer to.
+    std::array<rte_mbuf*, kMostReceived> received_{};
+    size_t received_count_ = 0;
+
+    // Of the engine's frames: how many `build_frames` left, and how many have their ICRC.
+    alignas(abi::kCacheLine) size_t frames_built_ = 0;
+    size_t icrcs_appended_ = 0;
     FrameQueue leaving_;
+
     // From other workers: frames for our QPs, and frames for the port if they have no queue.
     FrameRing inbox_{512};
     FrameRing outbox_{512};
@@ -123,7 +140,7 @@ private:
     RateLimit explanations_;
     Duration busy_time_{};
     uint64_t bytes_moved_ = 0;
-    bool was_busy_ = false;
+    bool has_worked_ = false;
 };
 
 }  // namespace uroce::worker

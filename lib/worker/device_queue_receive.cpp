@@ -36,33 +36,40 @@ bool is_for_addressing(wire::Bytes frame) {
 
 }  // namespace
 
-bool DeviceQueue::receive() {
-    if (queue_ && arrived_.size() < 2 * kBurst) read_port();
-    std::array<rte_mbuf*, kMostReceived> finished;
-    size_t taken = nic_.queues.size() > 1 ? inbox_.pop({finished.data(), kBurst}) : 0;
-    size_t count = 0;
-    for (rte_mbuf* frame : std::span(finished).first(taken))
-        if (dispatch(frame, true) != Outcome::given_away) finished[count++] = frame;
+void DeviceQueue::check_icrcs() {
+    const size_t end = std::min(arrived_.size(), kMostReceived);
+    size_t checked = icrcs_checked_;
+    for (wire::Packet packet; checked < end; ++checked)
+        if (wire::parse(bytes_of(arrived_[checked]), packet) != wire::Parsed::roce ||
+            !wire::icrc_is_valid(packet))
+            break;
+    icrcs_checked_ = checked;
+}
+
+void DeviceQueue::receive() {
+    size_t taken = nic_.queues.size() > 1 ? inbox_.pop({received_.data(), kBurst}) : 0;
+    for (rte_mbuf* frame : std::span(received_).first(taken))
+        if (dispatch(frame, true) != Outcome::given_away) received_[received_count_++] = frame;
 
     for (; taken < kMostReceived && arrived_.size() > 0; ++taken) {
-        rte_mbuf* frame = arrived_.front()[0];
+        constexpr size_t kLookahead = 4;
+        if (arrived_.size() > kLookahead) __builtin_prefetch(bytes_of(arrived_[kLookahead]).data());
+        rte_mbuf* frame = arrived_[0];
+        const size_t size = frame->data_len;
         const Outcome outcome = dispatch(frame, false);
         if (outcome == Outcome::blocked) break;
-        if (outcome == Outcome::finished) finished[count++] = frame;
+        if (outcome == Outcome::finished) received_[received_count_++] = frame;
         arrived_.pop(1);
+        bytes_arrived_ -= size;
+        icrcs_checked_ -= icrcs_checked_ > 0;
     }
-    if (taken == 0) return false;
-
-    // Before any completion, since the program may then end and its capture be read.
-    if (nic_.capture.is_on()) nic_.capture.flush();
-    engine_.commit();
-    free_frames({finished.data(), count});
-    return true;
+    has_worked_ |= taken > 0;
 }
 
 void DeviceQueue::read_port() {
+    if (!port_queue_ || arrived_.size() >= 2 * kBurst) return;
     std::array<rte_mbuf*, kMostReceived> frames;
-    for (rte_mbuf* frame : std::span(frames).first(nic_.port.receive(*queue_, frames))) {
+    for (rte_mbuf* frame : std::span(frames).first(nic_.port.receive(*port_queue_, frames))) {
         if (!port_is_internal_) {
             is_from_outside(frame) = true;
         } else if (nic_.capture.is_on()) {
@@ -86,7 +93,8 @@ void DeviceQueue::arrive(rte_mbuf* frame) {
 }
 
 void DeviceQueue::enqueue(rte_mbuf* frame) {
-    if (!arrived_.push(frame)) discard(Counter::rx_drop_overload, frame);
+    if (!arrived_.push(frame)) return discard(Counter::rx_drop_overload, frame);
+    bytes_arrived_ += frame->data_len;
 }
 
 DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, bool handed_over) {
@@ -104,7 +112,7 @@ DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, bool handed_over) {
     if (qp && qp->worker != worker_.index)
         return hand_over(qp->worker, &DeviceQueue::inbox_, frame) ? Outcome::given_away
                                                                   : Outcome::blocked;
-    if (!accept(frame, packet)) return Outcome::finished;
+    if (!accept(frame, packet, handed_over)) return Outcome::finished;
     if (!qp)
         return qpn == wire::Qpn::gsi ? to_control(nic_.management_datagrams, frame)
                                      : drop(Counter::rx_drop_unknown_qp, frame);
@@ -112,7 +120,7 @@ DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, bool handed_over) {
     if (nic_.capture.is_on()) {
         deliver_and_record(*qp, frame, packet, match.gid_index);
     } else {
-        engine_.receive(*qp, packet, match.gid_index);
+        deliver(*qp, packet, match.gid_index);
     }
     return Outcome::finished;
 }
@@ -129,13 +137,13 @@ DeviceQueue::Outcome DeviceQueue::dispatch_multicast(rte_mbuf* frame, const wire
     if (group == groups_.end()) return drop(Counter::rx_drop_unknown_gid, frame);
     if (packet.headers.destination_qp != wire::Qpn::multicast)
         return drop(Counter::rx_drop_unknown_qp, frame);
-    if (!handed_over && !accept(frame, packet)) return Outcome::finished;
+    if (!handed_over && !accept(frame, packet, handed_over)) return Outcome::finished;
     record_arrival(frame, "");
 
     uint32_t served = handed_over ? UINT32_MAX : 0;
     for (transport::Qp* qp : *group->second) {
         if (qp->worker == worker_.index) {
-            engine_.receive(*qp, packet, gid_index);
+            deliver(*qp, packet, gid_index);
         } else if (!(std::exchange(served, served | 1U << qp->worker) >> qp->worker & 1)) {
             rte_mbuf* copy = nic_.pool.copy(bytes_of(frame));
             if (copy && !hand_over(qp->worker, &DeviceQueue::inbox_, copy))
@@ -160,8 +168,9 @@ bool DeviceQueue::hand_over(unsigned worker, FrameRing DeviceQueue::* ring, rte_
     return (nic_.queues[worker]->*ring).push(frame);
 }
 
-bool DeviceQueue::accept(rte_mbuf* frame, const wire::Packet& packet) {
-    if (!wire::icrc_is_valid(packet)) {
+bool DeviceQueue::accept(rte_mbuf* frame, const wire::Packet& packet, bool handed_over) {
+    const bool is_checked = !handed_over && icrcs_checked_ > 0;
+    if (!is_checked && !wire::icrc_is_valid(packet)) {
         if (!nic_.accepts_bad_icrc) {
             drop(Counter::rx_drop_icrc, frame);
             return false;
@@ -173,11 +182,16 @@ bool DeviceQueue::accept(rte_mbuf* frame, const wire::Packet& packet) {
     return true;
 }
 
+void DeviceQueue::deliver(transport::Qp& qp, const wire::Packet& packet, uint8_t gid_index) {
+    if (!engine_.can_receive()) finish_copies();
+    engine_.receive(qp, packet, gid_index);
+}
+
 // The counters that the packet moves say what the QP made of it.
 void DeviceQueue::deliver_and_record(transport::Qp& qp, rte_mbuf* frame, const wire::Packet& packet,
                                      uint8_t gid_index) {
     const transport::Counters before = counters();
-    engine_.receive(qp, packet, gid_index);
+    deliver(qp, packet, gid_index);
     std::string comment;
     for (size_t i = 0; i < before.values.size(); ++i) {
         const std::string_view name = transport::kCounterNames[i];

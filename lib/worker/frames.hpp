@@ -62,6 +62,8 @@ public:
         frames_[tail_++ % frames_.size()] = frame;
         return true;
     }
+    // The oldest is 0.
+    rte_mbuf* operator[](size_t age) const { return frames_[(head_ + age) % frames_.size()]; }
     // The oldest frames, though not always all of them.
     std::span<rte_mbuf*> front() {
         const size_t start = head_ % frames_.size();
@@ -72,7 +74,7 @@ public:
         if (head_ == tail_) head_ = tail_ = 0;
     }
     rte_mbuf* take() {
-        rte_mbuf* frame = frames_[head_ % frames_.size()];
+        rte_mbuf* frame = (*this)[0];
         pop(1);
         return frame;
     }

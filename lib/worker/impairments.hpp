@@ -1,4 +1,5 @@
-// What fault rules and a rate-limited switch do to one lane's frames. Off the data path otherwise.
+// What fault rules and a rate-limited switch do to one device queue's frames. Off the data path
+// otherwise.
 #pragma once
 
 #include <functional>

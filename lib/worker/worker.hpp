@@ -1,18 +1,17 @@
-// One lcore's loop. It polls while there is work, then yields, then sleeps.
+// One lcore's loop. It alone runs its QPs. It polls while there is work, then yields, then sleeps.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <exception>
 #include <functional>
 #include <optional>
 #include <vector>
 
-#include "abi/rings.hpp"
+#include "abi/hints.hpp"
 #include "base/fd.hpp"
 #include "base/time.hpp"
-#include "worker/relay.hpp"
-#include "worker/stream.hpp"
+#include "dma/helper.hpp"
+#include "sched/worker_policy.hpp"
 
 namespace uroce::worker {
 
@@ -25,20 +24,27 @@ public:
     Worker(unsigned index, bool never_yields);
 
     // Before run.
-    void add_queue(DeviceQueue& lane);
-    // With `cores_to_spare`, a second thread helps with bulk traffic. See Relay.
-    void run(bool cores_to_spare);
+    void add_queue(DeviceQueue& queue);
+    void publish_hints_in(abi::WorkerHints& hints) { hints_ = &hints; }
+
+    // With a helper, a second thread makes half the copies of bulk traffic.
+    void run(bool with_helper);
     void stop();
     // For any thread that has put something in one of this worker's rings.
     void wake();
 
-    // For the control plane: runs `function` between two turns, as the worker, and waits for it.
-    // Once it has returned, the worker holds no pointer that it found in a table before.
+    // For the control plane: runs `function` between two turns, and waits for it. Once it has
+    // returned, the worker holds no pointer that it found in a table before.
     void call(const std::function<void()>& function);
 
     // Inside call. The program writes to `wake_descriptor` if it rings while the worker sleeps.
-    void add_doorbell(abi::Doorbell& doorbell, DeviceQueue& lane, int wake_descriptor);
+    void add_doorbell(abi::Doorbell& doorbell, DeviceQueue& queue, int wake_descriptor);
     void remove_doorbell(abi::Doorbell& doorbell, int wake_descriptor);
+
+    // For a device queue that needs its DMA queues back in the middle of a turn.
+    void await_helper() {
+        if (helper_is_busy_) finish_helper_job();
+    }
 
     const unsigned index;
     const bool never_yields;
@@ -46,21 +52,25 @@ public:
 private:
     struct Bell {
         abi::Doorbell* doorbell;
-        DeviceQueue* lane;
+        DeviceQueue* queue;
     };
 
-    void run_as(unsigned runner);
-    void lead(unsigned runner, Yielder& yielder);
-    bool is_shipping(unsigned runner) const;
-    bool turn(Time now, std::optional<unsigned> runner = std::nullopt);
-    void publish_hints(CpuBits cpus, bool streaming);
-    void rest(Time now, Yielder& yielder);
+    // A turn, in worker_turn.cpp.
+    bool turn(Time now);
+    void move_frames_alone();
+    void move_frames_with_helper();
+    void start_helper_job(const dma::Helper::Job& job);
+    void finish_helper_job();
+    template <class Step>
+    void for_each_queue(Step step) const;
+
+    // Between turns, in worker.cpp.
+    void publish_hints(sched::CpuBits cpus);
     void become_awake();
     void serve_call();
-    bool stand_in();
     bool has_work() const;
     Time next_deadline() const;
-    void sleep(Duration idle);
+    void sleep(Duration poll_interval);
     void set_asleep(bool asleep);
     void watch(int descriptor) const;
 
@@ -70,16 +80,17 @@ private:
     Fd events_;
     Fd wake_event_;
 
-    bool has_two_runners_ = false;
-    Relay relay_;
+    sched::WorkerPolicy policy_;
+    abi::WorkerHints unpublished_hints_{};
+    abi::WorkerHints* hints_ = &unpublished_hints_;
+    std::optional<dma::Helper> helper_;
+    bool helper_is_busy_ = false;
+    bool was_helped_ = false;  // in this turn
+    // Whether this thread gathered the frames that were sent last, and so has them in its cache.
+    bool gathered_here_ = true;
 
-    // Set by the worker while it is awake. Whoever sets it may act as the worker.
+    // A lock on all of the worker's state, which the worker holds unless it sleeps.
     std::atomic_flag awake_;
-    Stream stream_;
-    std::array<CpuBits, Relay::kRunners> cpus_{};
-    CpuBits hinted_cpus_ = 0;
-    bool hinted_streaming_ = false;
-    Time last_work_;
     Time sleeps_until_ = kNever;
     alignas(abi::kCacheLine) std::atomic<const std::function<void()>*> request_ = nullptr;
     std::exception_ptr failure_;

@@ -49,7 +49,7 @@ TEST_CASE("A key reaches its own range, with its own rights, from its own PD") {
     const auto denial = [&](int64_t offset, uint64_t length, uint32_t right = 0) {
         return keys.translate(kOwner, region.key, region.address(offset), length, right).denial;
     };
-    CHECK(keys.translate(kOwner, region.key, region.address(7), 1, 0).place.address ==
+    CHECK(keys.translate(kOwner, region.key, region.address(7), 1, 0).address.value ==
           region.address(7));
     CHECK(denial(0, 100, IBV_ACCESS_REMOTE_READ) == Denial::none);
     CHECK(denial(100, 0) == Denial::none);
@@ -109,14 +109,17 @@ TEST_CASE("Neighbouring copies become one piece of one call, and the last word l
     Frame from(100);
     Frame to(100);
     std::iota(from.begin(), from.end(), 1);
-    Queue dma;
+    const StoreOrder order = GENERATE(StoreOrder::program, StoreOrder::weak);
+    Queue dma(order);
     dma.write(space.at(to.data()), std::span(from).first(50), {&client});
     dma.write(space.at(&to[50]), std::span(from).last(50), {&client});
-    dma.land_last_word_last();
+    dma.order_last_word();
     CHECK(space.calls.empty());
-    dma.flush();
+    dma.run();
+    dma.report_failures();
     CHECK(to == from);
-    CHECK(space.calls == std::vector<size_t>{1});
+    // A fence can stand only between two calls.
+    CHECK(space.calls == std::vector<size_t>(order == StoreOrder::weak ? 2 : 1, 1));
     CHECK(space.sizes == std::vector<size_t>{50, 46, 4});
 }
 
@@ -125,10 +128,11 @@ TEST_CASE("A fault stops its own client's later copies, and nobody else's") {
     FailureLog clients[2];
     const uint8_t one[] = {1};
     Frame to(6);
-    space.memory.unmap({space.at(&to[2]).address, 1});
+    space.memory.unmap({space.at(&to[2]).value, 1});
     Queue dma;
     for (uint32_t i = 0; i < to.size(); ++i) dma.write(space.at(&to[i]), one, {&clients[i % 2], i});
-    dma.flush();
+    dma.run();
+    dma.report_failures();
     CHECK(to == Frame{1, 1, 0, 1, 0, 1});
     CHECK(clients[0].failures == std::vector<uint32_t>{2});
     CHECK(clients[1].failures.empty());
@@ -146,7 +150,8 @@ TEST_CASE("Reads that are close together become one piece, and writes never do")
         dma.read(space.at(&theirs[offsets[i]]), {&ours[i], 1}, {&client});
     for (size_t i = 0; i < 4; ++i)
         dma.write(space.at(&theirs[offsets[i] + 1]), {&ours[i], 1}, {&client});
-    dma.flush();
+    dma.run();
+    dma.report_failures();
     CHECK(ours == Frame{1, 70, 200, 8000 % 256});
     CHECK(space.calls == std::vector<size_t>{2, 4});
 }
@@ -174,7 +179,8 @@ TEST_CASE("A batch of atomics acts as if one at a time, also on a word with two 
         else if (model[word] == operation.compare)
             model[word] = operation.operand;
     }
-    dma.flush();
+    dma.run();
+    dma.report_failures();
     CHECK(std::ranges::equal(operations, expected, {}, &Atomic::original));
     CHECK(std::memcmp(views[0].data(), model.data(), sizeof model) == 0);
 }
@@ -200,7 +206,8 @@ TEST_CASE("Atomics up to a word that cannot be written are applied once, and lat
     dma.atomic({&space, space.address(0)}, adds[0], {&clients[0], 0});
     dma.atomic({&space, space.address(1)}, adds[1], {&clients[0], 1});
     dma.atomic({&space, space.address(0)}, adds[2], {&clients[same_client ? 0 : 1], 2});
-    dma.flush();
+    dma.run();
+    dma.report_failures();
     CHECK(clients[0].failures == std::vector<uint32_t>{1});
     CHECK(space.words[0] == (same_client ? 1 : 2));
 }
@@ -217,7 +224,8 @@ TEST_CASE("A mapped file goes by the program's addresses, and survives being tru
     REQUIRE(::ftruncate(file.get(), kSize / 2) == 0);
     dma.write({&space, kAddress + 7}, sent, {&client, 0});
     dma.write({&space, kAddress + kSize / 2}, sent, {&client, 1});
-    dma.flush();
+    dma.run();
+    dma.report_failures();
     CHECK(client.failures == std::vector<uint32_t>{1});
     Frame found(3);
     REQUIRE(::pread(file.get(), found.data(), found.size(), 5007) == 3);
@@ -234,7 +242,8 @@ TEST_CASE("Atomics from several workers lose no update") {
         for (uint64_t i = 0; i < kEach; ++i) {
             Atomic add{.operand = 1};
             dma->atomic({&space, reinterpret_cast<uint64_t>(&word)}, add, {&client});
-            dma->flush();
+            dma->run();
+            dma->report_failures();
         }
     };
     std::thread other(work);
@@ -263,14 +272,16 @@ TEST_CASE("Both ways into a process stop at an unmapped page, and at revocation"
         dma->write(at(page / 4 + i * data.size()), data, {&clients[0], i});
     dma->write(at(2 * page), data, {&clients[1]});
     ::munmap(pages + page, page);
-    dma->flush();
+    dma->run();
+    dma->report_failures();
     CHECK(clients[0].failures == std::vector<uint32_t>{1});
     CHECK(clients[1].failures.empty());
     CHECK(pages[page / 4] + pages[2 * page] == 14);
 
     process.revoke();
     dma->read(at(0), data, {&clients[2]});
-    dma->flush();
+    dma->run();
+    dma->report_failures();
     CHECK(clients[2].failures.size() == 1);
     ::munmap(pages, page);
     ::munmap(pages + 2 * page, page);

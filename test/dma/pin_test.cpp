@@ -79,7 +79,8 @@ struct Program final : Client {
         const Address place{&space, address, &through};
         direction == Direction::read ? dma->read(place, bytes, {this})
                                      : dma->write(place, bytes, {this});
-        dma->flush();
+        dma->run();
+        dma->report_failures();
         return !failed;
     }
     void copy_failed(const Tag& /*tag*/) override { failed = true; }

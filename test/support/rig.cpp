@@ -34,7 +34,7 @@ transport::RaiseEvent record_in(Events& events) {
     return [&events](ibv_event_type event) { events.push_back(event); };
 }
 
-// Dma reads across the small gap between two buffers, which the sanitizers would object to.
+// DMA reads across the small gap between two buffers, which the sanitizers would object to.
 [[gnu::no_sanitize_address, gnu::no_sanitize_thread]] void read_like_the_kernel(uint8_t* to,
                                                                                 const uint8_t* from,
                                                                                 size_t size) {
@@ -205,16 +205,23 @@ void Endpoint::post_receive(uint64_t wr_id, const Sges& sges) {
 Node::Node(uint8_t number)
     : number(number),
       tables(take_tables()),
-      engine(tables, 0),
-      frame_memory_(new uint8_t[2 * buffers * wire::kMaxFrameSize]),
-      last_number_(number * 100) {
-    lend_other_bank();
+      engine(tables, 0, [this](auto spares) { return allocate(spares); }),
+      frame_memory_(new uint8_t[buffers * wire::kMaxFrameSize]),
+      last_number_(number * 100) {}
+
+size_t Node::allocate(std::span<transport::FrameBatch::Buffer> spares) {
+    const size_t used = engine.frames().size();
+    if (used >= buffers) return 0;
+    spares[0] = {&frame_memory_[used * wire::kMaxFrameSize]};
+    return 1;
 }
 
-void Node::lend_other_bank() {
-    constexpr size_t kCount = transport::FrameBatch::kCapacity;
-    for (size_t i = 0; i < kCount; ++i)
-        engine.frames().lend(i, &frame_memory_[(shipments % 2 * kCount + i) * wire::kMaxFrameSize]);
+// The writes go first, so that a read that overlaps them sees the latest that it may.
+void Node::make_copies() {
+    overlapped_turns += !engine.dma_reads().empty() && !engine.dma_writes().empty();
+    engine.dma_writes().run();
+    engine.dma_reads().run();
+    engine.on_copies_done();
 }
 
 Node::~Node() {
@@ -274,35 +281,27 @@ addressing::Path Node::path_to(const Node& to, const Connection& how) const {
 
 std::vector<Frame> Node::turn(Time now, const std::vector<Frame>& arrivals) {
     engine.set_time(now);
-    engine.frames().set_limit(buffers);
+    if (overlaps_copies) engine.transmit(budget);
     for (const Frame& frame : arrivals) {
         const wire::Packet packet = parse_valid(frame);
+        if (!engine.can_receive()) make_copies();
         if (transport::Qp* qp = tables.qps.find(value(packet.headers.destination_qp)))
             engine.receive(*qp, packet, 0);
     }
-    engine.commit();
+    make_copies();
+    if (!overlaps_copies) {
+        engine.transmit(budget);
+        make_copies();
+    }
 
     std::vector<Frame> sent;
-    const auto send = [&](transport::FrameBatch& batch) {
-        for (const transport::FrameBatch::Frame& frame : batch.frames())
-            if (!frame.withdrawn)
-                sent.emplace_back(frame.outgoing.frame.begin(), frame.outgoing.frame.end());
-        batch.clear();
-    };
-    if (is_shipping()) {
-        shipment_.fill();
-        engine.land(shipment_);
-        send(shipment_.frames);
+    for (const transport::FrameBatch::Frame& frame : engine.frames().frames()) {
+        if (frame.withdrawn) continue;
+        frame.outgoing.append_icrc();
+        sent.emplace_back(frame.outgoing.frame.begin(), frame.outgoing.frame.end());
     }
-    engine.draft(budget);
-    if (ships && engine.ship(shipment_)) {
-        ++shipments;
-        lend_other_bank();
-        engine.commit();
-    } else {
-        engine.seal();
-        send(engine.frames());
-    }
+    engine.frames().clear();
+    engine.frames().take_spares();
     return sent;
 }
 
@@ -328,17 +327,14 @@ bool Network::step(Time limit) {
             for (const Duration delay : link ? link(frame, packet) : std::vector{kLatency})
                 inject(frame, delay);
         }
-        if (workers_sleep && !node.engine.has_ready()) node.engine.stop_watching();
+        if (workers_sleep && !node.engine.has_ready()) node.engine.request_doorbells();
     }
 
     Time next = kNever;
     for (const Node& node : nodes_) {
         const auto& queue = in_flight_[node.number - 1];
-        next =
-            std::min({next,
-                      node.engine.has_ready() || node.is_shipping() ? now + 1us
-                                                                    : node.engine.next_deadline(),
-                      queue.empty() ? kNever : queue.begin()->first});
+        next = std::min({next, node.engine.has_ready() ? now + 1us : node.engine.next_deadline(),
+                         queue.empty() ? kNever : queue.begin()->first});
     }
     if (std::min(next, limit) != kNever) now = std::max(now, std::min(next, limit));
     return next < limit;

@@ -69,7 +69,7 @@ class Cq {
 public:
     explicit Cq(uint32_t capacity);
 
-    // Lands a carried payload, as the verbs library does.
+    // Copies a payload out of its CQE, as the verbs library does.
     std::optional<abi::Cqe> poll();
     std::vector<abi::Cqe> poll_all();
     std::vector<ibv_wc_status> statuses();
@@ -196,15 +196,15 @@ public:
     LocalMemory memory;
     size_t buffers = transport::FrameBatch::kCapacity;
     size_t budget = 64;
-    // Large batches are filled only after the next turn's arrivals, as by a worker's other thread.
-    bool ships = false;
-    uint64_t shipments = 0;
-    bool is_shipping() const { return shipment_.frames.size() > 0; }
+    // Transmits before it receives, and has the copies of both made together, as a worker does
+    // when it uses its DMA helper.
+    bool overlaps_copies = false;
+    uint64_t overlapped_turns = 0;  // in which both kinds of copy were outstanding
 
 private:
-    void lend_other_bank();
+    size_t allocate(std::span<transport::FrameBatch::Buffer> spares);
+    void make_copies();
 
-    transport::Shipment shipment_;
     std::unique_ptr<uint8_t[]> frame_memory_;
     uint32_t last_number_;
     std::deque<Region> regions_;

@@ -235,9 +235,9 @@ TEST_CASE_METHOD(Connected, "Memory that is unmapped at the responder undoes wha
     check_told(b, Blame::program, "unmapped or protected while registered");
 }
 
-TEST_CASE_METHOD(Connected, "A fault in a shipment fails its own request, and no earlier one") {
+TEST_CASE_METHOD(Connected, "A failed DMA read fails its own request, and no earlier one") {
     constexpr uint32_t kLarge = 1 << 17;
-    left.ships = right.ships = true;
+    left.overlaps_copies = right.overlaps_copies = GENERATE(false, true);
     left.budget = right.budget = 192;
     Region& here = left.add_region(3 * kLarge);
     Region& there = right.add_region(3 * kLarge);
@@ -255,23 +255,24 @@ TEST_CASE_METHOD(Connected, "A fault in a shipment fails its own request, and no
     CHECK(run(work) == Statuses{IBV_WC_SUCCESS,
                                 reading ? IBV_WC_REM_ACCESS_ERR : IBV_WC_LOC_PROT_ERR,
                                 IBV_WC_WR_FLUSH_ERR});
-    CHECK(sender.shipments > 0);
     const auto& target = (reading ? here : there).bytes;
     CHECK(std::ranges::count(target, 9) ==
           std::ranges::count(std::span(target).first(kLarge + 5000), 9));
     CHECK(std::ranges::count(target, 9) >= kLarge);
 }
 
-TEST_CASE_METHOD(Connected, "A request that is flushed while it is shipped sends nothing") {
-    constexpr uint32_t kLarge = 1 << 17;
-    left.ships = true;
-    left.budget = 192;
-    a.post({IBV_WR_RDMA_WRITE, {left.add_region(kLarge).sge(0, kLarge)}, theirs.sge(0, kLarge)});
+TEST_CASE_METHOD(Connected, "If a READ and a later WRITE fail together, the NAK names the READ") {
+    right.overlaps_copies = true;
+    right.memory.unmap(theirs.sge(0, kSize));
+    a.post(transfer(IBV_WR_RDMA_READ, 1024));
     network.step();
-    REQUIRE(left.is_shipping());
-    a.move_to(IBV_QPS_ERR);
-    CHECK(run({}) == Statuses{IBV_WC_WR_FLUSH_ERR});
-    CHECK(frames.empty());
+    a.post(transfer(IBV_WR_RDMA_WRITE, 1024));
+    // The response is held back until the WRITE arrives.
+    const size_t budget = std::exchange(right.budget, 0);
+    network.run_for(Network::kLatency);
+    right.budget = budget;
+    CHECK(run({}) == Statuses{IBV_WC_REM_ACCESS_ERR, IBV_WC_WR_FLUSH_ERR});
+    CHECK(right.overlapped_turns == 1);
 }
 
 TEST_CASE_METHOD(Connected, "A READ stops when its region is deregistered") {

@@ -207,7 +207,7 @@ Simulation::Simulation(uint64_t seed) : dice_(seed) {
         const bool bulk = large_left_ > 0 && dice_.percent(60);
         side->node.buffers = bulk ? 128 : dice_.pick<size_t>({2, 16, 128});
         side->node.budget = bulk ? 64 : dice_.pick<size_t>({1, 7, 64});
-        side->node.ships = dice_.percent(70);
+        side->node.overlaps_copies = dice_.percent(70);
     }
     for (unsigned pair = 0; pair < pairs; ++pair) {
         QpOptions options{.send_depth = dice_.pick({1U, 4U, 64U}), .cq_depth = 64};
@@ -580,7 +580,7 @@ void Simulation::run(Coverage& coverage) {
         coverage.implied_naks += side->node.count(implied_nak_seq_err);
         coverage.rnr_naks += side->node.count(rcvd_rnr_err);
         coverage.duplicates += side->node.count(duplicate_request);
-        coverage.shipments += side->node.shipments;
+        coverage.overlapped_turns += side->node.overlapped_turns;
         coverage.cnps += side->node.count(rp_cnp_handled);
         // A clean network never makes anybody wait for a timer, or drop a response.
         if (loss_ + outages_ + duplication_ + reordering_ == 0)

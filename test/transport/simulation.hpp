@@ -15,7 +15,7 @@ struct Coverage {
     uint64_t rnr_naks = 0;
     uint64_t duplicates = 0;
     uint64_t cnps = 0;
-    uint64_t shipments = 0;
+    uint64_t overlapped_turns = 0;
     uint64_t dependent_requests = 0;
     uint64_t pieces_copied_at_post = 0;
     // Requesters that lost more answers in a row than they have retries, and still finished.

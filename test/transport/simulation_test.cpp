@@ -116,7 +116,7 @@ TEST_CASE("RC delivers the right bytes, once and in order, whatever the network 
     for (const uint64_t count : {coverage.timeouts, coverage.sequence_naks, coverage.implied_naks,
                                  coverage.rnr_naks, coverage.duplicates, coverage.cnps})
         CHECK(count > seeds);
-    CHECK(coverage.shipments > seeds / 10);
+    CHECK(coverage.overlapped_turns > seeds / 10);
     CHECK(coverage.dependent_requests > 0);
     CHECK(coverage.pieces_copied_at_post > 0);
     for (const uint64_t count : {coverage.long_outages_survived, coverage.retries_exceeded,
