@@ -51,6 +51,7 @@ layers = [
     'drivers/net',
     'drivers/verbs',
     'drivers/preload',
+    'lib/client',
     'app/dpdk-uroce',
     'app/uroce',
 ]

@@ -1,7 +1,7 @@
 #include "attachments.hpp"
 
 #include "base/error.hpp"
-#include "config/text.hpp"
+#include "config/values.hpp"
 #include "fabric/switch.hpp"
 #include "net/ethdev.hpp"
 #include "net/host.hpp"
@@ -45,17 +45,6 @@ objects::Attachment to_ethdev(const config::Device& device, rte_mempool* pool, u
 }
 
 }  // namespace
-
-unsigned frames_needed(const config::Config& config, unsigned workers) {
-    constexpr unsigned kShared = 2048;  // held by fault rules, or waiting for the control plane
-    constexpr unsigned kPerWorker = 1024;
-    constexpr unsigned kPerLane = 768;
-    constexpr unsigned kPerDpdkPort = 4096;
-    unsigned frames = kShared + kPerWorker * workers;
-    for (const config::Device& device : config.devices)
-        frames += kPerLane * workers + (device.port.empty() ? 0 : kPerDpdkPort);
-    return frames;
-}
 
 std::vector<objects::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
                                             unsigned workers) {

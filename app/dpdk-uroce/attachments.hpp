@@ -8,9 +8,6 @@
 
 namespace uroce::app {
 
-// Enough for every queue to be full at once.
-unsigned frames_needed(const config::Config& config, unsigned workers);
-
 std::vector<objects::Attachment> attach_all(const config::Config& config, rte_mempool* pool,
                                             unsigned workers);
 

@@ -18,6 +18,7 @@
 #include "abi/socket.hpp"
 #include "attachments.hpp"
 #include "base/text.hpp"
+#include "config/buffers.hpp"
 #include "options.hpp"
 #include "sched/cpus.hpp"
 #include "server/server.hpp"
@@ -159,7 +160,7 @@ int serve(Options options) {
     if (count > abi::kMaxWorkers)
         fail(EINVAL, "EAL has {} lcores; choose at most {} with -l", count, abi::kMaxWorkers);
 
-    const worker::FramePool pool(frames_needed(config, count));
+    const worker::FramePool pool(config::frames_needed(config, count));
     std::deque<worker::Worker> workers;
     while (workers.size() < count)
         workers.emplace_back(workers.size(), config.idle == config::Idle::poll);

@@ -7,7 +7,7 @@
 #include "base/error.hpp"
 #include "base/output.hpp"
 #include "config/command_line.hpp"
-#include "config/text.hpp"
+#include "config/values.hpp"
 
 namespace uroce::app {
 

@@ -10,7 +10,7 @@
 #include "base/text.hpp"
 #include "base/time.hpp"
 #include "commands.hpp"
-#include "config/text.hpp"
+#include "config/values.hpp"
 #include "signals.hpp"
 
 namespace uroce::cli {

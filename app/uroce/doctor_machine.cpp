@@ -8,10 +8,11 @@
 #include <set>
 
 #include "base/error.hpp"
-#include "config/text.hpp"
+#include "config/buffers.hpp"
+#include "config/values.hpp"
 #include "doctor.hpp"
 #include "dpdk_paths.hpp"
-#include "launch.hpp"
+#include "sched/cpus.hpp"
 
 namespace uroce::cli {
 namespace {
@@ -112,8 +113,10 @@ void check_pci_device(const std::string& address, Findings& findings) {
     findings.good("PCI", state);
 }
 
-void check_huge_pages(bool needed, Findings& findings) {
-    if (!needed) return findings.good("huge pages", "not needed without a PCI port");
+void check_huge_pages(const config::Config& config, bool has_pci_port, Findings& findings) {
+    if (!has_pci_port) return findings.good("huge pages", "not needed without a PCI port");
+    const unsigned needed =
+        config::mebibytes_needed(config, sched::workers_for(sched::usable_cpus()));
     constexpr std::string_view kPrefix = "hugepages-";  // then the size in KiB
     uint64_t free_kib = 0;
     std::error_code ignored;
@@ -121,13 +124,13 @@ void check_huge_pages(bool needed, Findings& findings) {
         free_kib += number_in(pool / "free_hugepages") *
                     std::stoull(pool.filename().string().substr(kPrefix.size()));
     const std::string state =
-        fmt::format("{} MiB are free, and a PCI port needs {}", free_kib >> 10, kDaemonMebibytes);
-    if (free_kib >> 10 >= kDaemonMebibytes) return findings.good("huge pages", state);
+        fmt::format("{} MiB are free, and a PCI port needs {}", free_kib >> 10, needed);
+    if (free_kib >> 10 >= needed) return findings.good("huge pages", state);
     findings.fail("huge pages", state, "sudo dpdk-hugepages.py --pagesize 2M --setup 1G");
 }
 
 void check_cores(const config::Config& config, Findings& findings) {
-    const size_t cores = usable_cpus().size();
+    const size_t cores = sched::usable_cpus();
     const std::string state = fmt::format("{} usable", cores);
     if (config.idle == config::Idle::sleep || cores >= kCoresToPoll)
         return findings.good("cores", state);
@@ -147,7 +150,7 @@ void check_machine(const config::Config& config, Findings& findings) {
         is_pci ? check_pci_device(bare_port(device), findings) : check_capability(device, findings);
         has_pci_port |= is_pci;
     }
-    check_huge_pages(has_pci_port, findings);
+    check_huge_pages(config, has_pci_port, findings);
     check_cores(config, findings);
 }
 

@@ -16,12 +16,13 @@
 #include "base/error.hpp"
 #include "base/join.hpp"
 #include "base/pipe.hpp"
-#include "config/config.hpp"
-#include "config/text.hpp"
+#include "config/buffers.hpp"
+#include "config/values.hpp"
 #include "environment.hpp"
 #include "exec.hpp"
 #include "inheritance.hpp"
 #include "installation.hpp"
+#include "sched/cpus.hpp"
 
 namespace uroce::cli {
 namespace {
@@ -41,7 +42,8 @@ constexpr int kFirstUnusedFd = 7;
 std::string path_of(int descriptor) { return fmt::format("/proc/self/fd/{}", descriptor); }
 
 struct Plan {
-    std::vector<std::string> eal;
+    std::string program;
+    config::Config settings;
     std::vector<std::string> arguments;
     Fd config;
     Fd pcap;
@@ -80,7 +82,19 @@ std::string read_log(const Fd& log) {
     return text;
 }
 
+// As "0,1,4".
+std::string allowed_cpus() {
+    cpu_set_t cpus;
+    check(::sched_getaffinity(0, sizeof cpus, &cpus), "find the usable CPUs");
+    std::vector<std::string> numbers;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+        if (CPU_ISSET(cpu, &cpus)) numbers.push_back(std::to_string(cpu));
+    return join(numbers, ",");
+}
+
+// Every lcore may run on every CPU, so that the kernel can move a worker out of a program's way.
 std::vector<std::string> eal_arguments(const config::Config& config) {
+    const unsigned workers = sched::workers_for(sched::usable_cpus());
     std::vector<std::string> arguments;
     for (const config::Device& device : config.devices)
         if (config::is_pci_port(device.port)) arguments.push_back("--allow=" + device.port);
@@ -88,16 +102,17 @@ std::vector<std::string> eal_arguments(const config::Config& config) {
         arguments = {"--no-huge", "--no-pci", "--no-shconf"};
     else
         arguments.emplace_back("--in-memory");
-    arguments.insert(arguments.end(), {"-m", std::to_string(kDaemonMebibytes), "--no-telemetry",
-                                       "--log-level=warning"});
+    arguments.insert(arguments.end(),
+                     {"--lcores", fmt::format("(0-{})@({})", workers - 1, allowed_cpus()), "-m",
+                      std::to_string(config::mebibytes_needed(config, workers)), "--no-telemetry",
+                      "--log-level=warning"});
     return arguments;
 }
 
 Plan make_plan(const std::string& socket, const DaemonOptions& options, int linger, Fd listener) {
     // The file may be a pipe, so it is read once and the daemon gets a copy.
     const std::string text = options.config.empty() ? "" : config::read_file(options.config);
-    std::vector<std::string> eal = eal_arguments(config::parse(text, options.config));
-    eal.insert(eal.begin(), daemon_program());
+    const config::Config settings = config::parse(text, options.config);
     std::vector<std::string> command{"--socket",   socket,
                                      "--linger",   std::to_string(linger),
                                      "--ready-fd", std::to_string(kReadyFd)};
@@ -111,7 +126,8 @@ Plan make_plan(const std::string& socket, const DaemonOptions& options, int ling
     // Opened here, where a path such as /dev/stdout means what the user meant.
     const std::string pcap = options.pcap.empty() ? "/dev/null" : options.pcap;
     if (!options.pcap.empty()) command.push_back("--pcap=" + path_of(kPcapFd));
-    return {eal,
+    return {daemon_program(),
+            settings,
             command,
             memory_file("uroce-config", text),
             out_of_the_way(::open(pcap.c_str(), O_WRONLY | O_CREAT, 0666),
@@ -171,9 +187,10 @@ int become_daemon(const Plan& plan, const Fd& ready) {
     for (int signal = 1; signal < NSIG; ++signal) std::signal(signal, SIG_DFL);
     if (plan.is_shared) shed_inheritance();
 
-    std::vector<std::string> command = plan.eal;
-    command.insert(command.end(),
-                   {"--lcores", fmt::format("0@({})", join(usable_cpus(), ",")), "--"});
+    // Only now, since shedding the inheritance may have widened the affinity.
+    std::vector<std::string> command = eal_arguments(plan.settings);
+    command.insert(command.begin(), plan.program);
+    command.emplace_back("--");
     command.insert(command.end(), plan.arguments.begin(), plan.arguments.end());
     exec(command);
     ::dprintf(STDERR_FILENO, "run %s: %m\n", command[0].c_str());
@@ -200,15 +217,6 @@ int supervise_start(const Plan& plan) {
 }
 
 }  // namespace
-
-std::vector<std::string> usable_cpus() {
-    cpu_set_t cpus;
-    check(::sched_getaffinity(0, sizeof cpus, &cpus), "find the usable CPUs");
-    std::vector<std::string> numbers;
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
-        if (CPU_ISSET(cpu, &cpus)) numbers.push_back(std::to_string(cpu));
-    return numbers;
-}
 
 void launch_daemon(const std::string& socket, const DaemonOptions& options, int linger,
                    Fd listener) {

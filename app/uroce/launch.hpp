@@ -2,16 +2,10 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "commands.hpp"
 
 namespace uroce::cli {
-
-inline constexpr unsigned kDaemonMebibytes = 256;
-
-// The numbers of the CPUs on which the daemon may run.
-std::vector<std::string> usable_cpus();
 
 // Returns once the daemon serves, or has found that another has the socket. It exits `linger`
 // seconds after its last client. If it fails to start, what it printed is shown.

@@ -6,7 +6,7 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "commands.hpp"
-#include "config/text.hpp"
+#include "config/values.hpp"
 #include "environment.hpp"
 #include "fault/rule.hpp"
 

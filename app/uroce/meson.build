@@ -20,13 +20,13 @@ launcher = executable('uroce',
     'status.cpp',
     'supervise.cpp',
     'top.cpp',
-    dependencies: [abi, config, cli11, json],
+    dependencies: [abi, config, sched_cpus, cli11, json],
     install: true,
     install_dir: 'bin',
 )
 
 executable('uroce-peer', 'peer.cpp', 'display.cpp', 'environment.cpp', 'manage.cpp', 'status.cpp',
-    dependencies: [abi, config, ibverbs, json],
+    dependencies: [abi, client, config, json],
     install: true,
     install_dir: 'lib/uroce',
 )

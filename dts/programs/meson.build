@@ -58,5 +58,6 @@ executable('trust-check', 'trust_check/main.cpp', dependencies: [abi, ibverbs, r
 executable('deny-calls', 'deny_calls.cpp',
     override_options: ['optimization=0', 'b_sanitize=none'])
 shared_module('no-worker-memory', 'no_worker_memory.cpp', name_prefix: '')
+shared_module('many-cpus', 'many_cpus.cpp', name_prefix: '', override_options: 'b_sanitize=none')
 shared_module('few-mbufs', 'few_mbufs.cpp', name_prefix: '', dependencies: dependency('dl'))
 shared_module('more-cpus', 'more_cpus.cpp', name_prefix: '', dependencies: dependency('dl'))

@@ -1,4 +1,4 @@
-// What test programs need beyond base/verbs.hpp. Every failure throws.
+// What test programs need beyond client/verbs.hpp. Every failure throws.
 #pragma once
 
 #include <sched.h>
@@ -6,7 +6,7 @@
 #include <chrono>
 
 #include "base/time.hpp"
-#include "base/verbs.hpp"
+#include "client/verbs.hpp"
 
 namespace verbs {
 

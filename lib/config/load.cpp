@@ -9,7 +9,7 @@
 #include "config/config.hpp"
 #include "config/nesting.hpp"
 #include "config/table.hpp"
-#include "config/text.hpp"
+#include "config/values.hpp"
 
 namespace uroce::config {
 namespace {

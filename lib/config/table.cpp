@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "base/join.hpp"
-#include "config/text.hpp"
+#include "config/values.hpp"
 
 namespace uroce::config {
 namespace {

@@ -1,4 +1,5 @@
-// Owners for libibverbs' objects, and the steps that connect a QP. Every failure throws.
+// For programs that use libibverbs, such as `uroce peer` and the tests: owners for its objects,
+// and the steps that connect a QP. Every failure throws.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -175,15 +176,15 @@ inline void connect(ibv_qp* qp, const Endpoint& peer, const Path& path = {}) {
 }
 
 inline void post_send(ibv_qp* qp, ibv_send_wr request) {
-    ibv_send_wr* refused = nullptr;
-    must(ibv_post_send(qp, &request, &refused), "post a send");
+    ibv_send_wr* bad_wr = nullptr;
+    must(ibv_post_send(qp, &request, &bad_wr), "post a send");
 }
 
 // Posts to the QP's SRQ if it has one.
 inline void post_receive(ibv_qp* qp, ibv_recv_wr request) {
-    ibv_recv_wr* refused = nullptr;
-    must(qp->srq ? ibv_post_srq_recv(qp->srq, &request, &refused)
-                 : ibv_post_recv(qp, &request, &refused),
+    ibv_recv_wr* bad_wr = nullptr;
+    must(qp->srq ? ibv_post_srq_recv(qp->srq, &request, &bad_wr)
+                 : ibv_post_recv(qp, &request, &bad_wr),
          "post a receive");
 }
 

@@ -1,4 +1,4 @@
-#include "config/text.hpp"
+#include "config/values.hpp"
 
 #include <fmt/format.h>
 #include <infiniband/verbs.h>

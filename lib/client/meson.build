@@ -1,0 +1,1 @@
+client = declare_dependency(dependencies: [base, ibverbs])
