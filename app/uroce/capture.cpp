@@ -34,7 +34,7 @@ void capture(const Target& target, const std::string& file, std::optional<double
     const bool to_file = !file.empty() && file != "-";
     if (!to_file && ::isatty(STDOUT_FILENO))
         fail(EINVAL, "name a file, or pipe the capture: uroce capture | wireshark -k -i -");
-    // Or the connection would take the place of a closed standard output.
+    // Before connecting, or the socket could take the descriptor of a closed standard output.
     if (!to_file) check(::fcntl(STDOUT_FILENO, F_GETFD), "write the capture");
     abi::Capture request{};
     if (!target.device.empty()) set_text(request.device, config::parse_device_name(target.device));

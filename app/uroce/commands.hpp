@@ -10,7 +10,7 @@
 
 namespace uroce::cli {
 
-// As for env, clear of the statuses that programs use.
+// The exit status that env(1) uses for its own failures, which programs rarely do.
 inline constexpr int kRunFailed = 125;
 
 // An empty option was not given.

@@ -42,7 +42,8 @@ void lift_limit(__rlimit_resource resource) {
     }
 }
 
-// What only privilege can regain, as numbers of which more is better. Empty if they can't be read.
+// The priority and hard limits, which only privilege can raise again. For each, more is better.
+// Empty if they can't be read.
 std::vector<rlim_t> freedoms_of(pid_t process) {
     constexpr int kNicest = 19;
     errno = 0;

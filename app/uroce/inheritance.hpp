@@ -9,7 +9,8 @@ namespace uroce::cli {
 // Gives this process the settings of an ordinary one, as far as it is allowed to.
 void shed_inheritance();
 
-// Whether a daemon started from here would be freer than this one in some way, and less so in none.
+// Whether a daemon started from here would have a higher priority or limit than this one, and no
+// lower one.
 bool could_start_freer_daemon(pid_t daemon);
 
 }  // namespace uroce::cli

@@ -1,4 +1,4 @@
-// Starting a daemon that the program cannot tell is there.
+// Starts a daemon in the background, as no child of the program and with none of its streams.
 #pragma once
 
 #include <string>

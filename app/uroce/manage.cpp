@@ -28,7 +28,7 @@ std::string Target::socket_path() const {
 
 std::string Target::device_name() const {
     if (!device.empty()) return device;
-    // The variable speaks of the daemon that the environment names, if it names one.
+    // $UROCE_DEVICE names a device of the daemon in $UROCE_SOCKET, and not of any other.
     const std::string inherited = variable(abi::kSocketVariable);
     return inherited.empty() || inherited == socket_path() ? variable(abi::kDeviceVariable) : "";
 }

@@ -61,7 +61,7 @@ Linking linking_of(const fs::path& program) {
     return program.filename().string().starts_with("ld-") ? Linking::dynamic : Linking::fixed;
 }
 
-// Anything by which the program would gain a privilege, and the loader so distrust its environment.
+// Anything that gives the program a privilege, which makes the loader ignore LD_PRELOAD's paths.
 const char* privilege_of(const fs::path& program) {
     struct stat file{};
     struct statvfs mount{};

@@ -41,8 +41,8 @@ Daemon hold(const std::string& socket, Fd connection, abi::Hold request) {
     return {socket, std::move(connection), terms};
 }
 
-// The default daemon may be stuck with the priority or limits of the command that started it. It
-// gives way unless it is in use, when reaching its programs matters more.
+// The default daemon may be stuck with the priority or limits of the command that started it. If
+// so it is replaced, unless it is in use: then reaching its programs matters more.
 Fd connect_or_replace(const std::string& socket) {
     Fd connection = abi::connect_to(socket);
     if (!could_start_freer_daemon(abi::peer_of(connection.get()).pid)) return connection;
@@ -63,7 +63,7 @@ Daemon hold_on_demand(const std::string& socket, const DaemonOptions& options, a
     const Time deadline = Clock::now() + 30s;
     for (Duration pause = 0ms;; pause = 20ms) {
         try {
-            // A daemon that this command has just started is as free as it can make one.
+            // Only on the first try. A daemon that this command has started needs no replacing.
             const bool may_replace = !is_own && pause == 0ms;
             return hold(socket, may_replace ? connect_or_replace(socket) : abi::connect_to(socket),
                         request);
@@ -107,7 +107,8 @@ void mark_descendants(uint64_t mark) {
     if (mark) ::setrlimit(RLIMIT_LOCKS, &limit);
 }
 
-// The program keeps the daemon alive through a descriptor that is clear of those it will use.
+// The program inherits this connection, which keeps the daemon alive. It gets a high number, out of
+// the way of those that the program will use.
 void bequeath(const Fd& connection) {
     rlimit limit{};
     check(::getrlimit(RLIMIT_NOFILE, &limit), "read the descriptor limit");

@@ -1,4 +1,4 @@
-// People get what has happened; scripts get everything from --json.
+// `uroce status`. The text leaves out counters that are 0; --json has everything.
 #include "status.hpp"
 
 #include <algorithm>

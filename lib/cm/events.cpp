@@ -15,16 +15,16 @@ void set_private_data(auto& parameters, wire::Bytes data) {
     parameters.private_data_len = data.size();
 }
 
-// Depths are told from the reader's side: what the peer initiates, it responds to.
-Event make_offer_event(EventType type, const auto& offer, wire::Qpn qpn, wire::Bytes data) {
+// The two depths swap: the peer's initiator depth is what the reader needs as responder resources.
+Event make_offer_event(EventType type, const auto& message, wire::Qpn qpn, wire::Bytes data) {
     Event event = make_event(type);
     event.param.conn = {.qp_num = value(qpn),
-                        .srq = offer.srq,
-                        .responder_resources = offer.initiator_depth,
-                        .initiator_depth = offer.responder_resources,
-                        .flow_control = offer.flow_control,
-                        .rnr_retry_count = offer.rnr_retry_count};
-    event.ece = {offer.ece.vendor_id, offer.ece.options};
+                        .srq = message.srq,
+                        .responder_resources = message.initiator_depth,
+                        .initiator_depth = message.responder_resources,
+                        .flow_control = message.flow_control,
+                        .rnr_retry_count = message.rnr_retry_count};
+    event.ece = {message.ece.vendor_id, message.ece.options};
     set_private_data(event.param.conn, data);
     return event;
 }

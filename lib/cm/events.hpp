@@ -42,7 +42,7 @@ Event make_event(const SidrReq& req);
 Event make_event(const SidrRep& rep, const Route& route);
 Event make_join_event(const Route& group, uint32_t qkey);
 
-// What the peer means, for the end that it turned down.
+// In words, for the end that was rejected.
 std::string describe(Reason reason);
 std::string describe(SidrStatus status);
 

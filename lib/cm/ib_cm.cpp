@@ -1,4 +1,4 @@
-// The owner's requests, and the bookkeeping that they share with ib_cm_events.cpp.
+// The owner's calls, and the bookkeeping that they share with ib_cm_events.cpp.
 #include "cm/ib_cm.hpp"
 
 #include <algorithm>
@@ -8,8 +8,9 @@
 namespace uroce::cm {
 namespace {
 
-// A lost SIDR_REP must not show the owner a second request, so the answer outlasts some retries.
-constexpr Duration kAnswerLifetime = 3 * wire::timeout_from_code(kResponseTimeout);
+// A SIDR_REP is kept for some of the peer's retries. If it is lost it goes again, and the owner
+// sees no second request.
+constexpr Duration kSidrRepLifetime = 3 * wire::timeout_from_code(kResponseTimeout);
 
 template <class T>
 std::optional<T> take_front(std::deque<T>& queue) {
@@ -25,8 +26,9 @@ CommId IbCm::connect(const Route& route, Req req, Time now) {
     Connection& connection = create(State::req_sent, route);
     connection.guid = req.guid;
     connection.qpn = req.qpn;
-    connection.round_trip = round_trip_of(req);
-    connection.patience = wire::timeout_from_code(req.remote_cm_timeout) + connection.round_trip;
+    connection.ack_timeout = ack_timeout_of(req);
+    connection.response_timeout =
+        wire::timeout_from_code(req.remote_cm_timeout) + connection.ack_timeout;
     connection.max_retries = req.max_cm_retries;
     req.local_id = connection.id;
     send_until_answered(connection, State::req_sent, req, now);
@@ -42,7 +44,7 @@ void IbCm::accept(CommId id, Rep rep, Time now) {
     send_until_answered(connection, State::rep_sent, rep, now);
 }
 
-void IbCm::confirm(CommId id) {
+void IbCm::send_rtu(CommId id) {
     Connection& connection = require(id, {State::rep_received}, "confirm");
     connection.state = State::established;
     send(connection, Rtu{id, connection.remote_id});
@@ -68,7 +70,8 @@ void IbCm::reject(CommId id, Rej rej, Time now) {
                   : connection.state == State::rep_received ? Subject::rep
                                                             : Subject::other;
     if (rej.reason == Reason::timeout) {
-        // We may not know the peer's id, so it finds the connection by our GUID and ours.
+        // We may not know the peer's id yet. As in Linux, the REJ carries our GUID, by which and by
+        // our id the peer finds the connection.
         wire::store64(rej.info.data(), connection.guid);
         rej.info_length = sizeof connection.guid;
     }
@@ -88,32 +91,32 @@ void IbCm::disconnect(CommId id, Time now) {
         break;
     case State::dreq_received:
         send(*connection, Drep{id, connection->remote_id});
-        enter_time_wait(*connection, now + connection->round_trip);
+        enter_time_wait(*connection, now + connection->ack_timeout);
         break;
     default: break;
     }
 }
 
-CommId IbCm::look_up(const Route& route, SidrReq req, Time now) {
+CommId IbCm::send_sidr_req(const Route& route, SidrReq req, Time now) {
     Connection& connection = create(State::sidr_sent, route);
-    connection.patience = wire::timeout_from_code(kResponseTimeout);
+    connection.response_timeout = wire::timeout_from_code(kResponseTimeout);
     connection.max_retries = kMaxRetries;
     req.request_id = connection.id;
     send_until_answered(connection, State::sidr_sent, req, now);
     return connection.id;
 }
 
-void IbCm::answer(CommId id, SidrRep rep, Time now) {
+void IbCm::send_sidr_rep(CommId id, SidrRep rep, Time now) {
     Connection& connection = require(id, {State::sidr_received}, "answer");
     rep.request_id = connection.remote_id;
     rep.service_id = connection.service_id;
     send(connection, rep);
     connection.silent = true;
-    enter_time_wait(connection, now + kAnswerLifetime);
+    enter_time_wait(connection, now + kSidrRepLifetime);
 }
 
-void IbCm::refuse(CommId id, Reason reason) {
-    Connection& connection = require(id, {State::req_received, State::sidr_received}, "refuse");
+void IbCm::reject_request(CommId id, Reason reason) {
+    Connection& connection = require(id, {State::req_received, State::sidr_received}, "reject");
     if (connection.state == State::req_received) {
         send(connection, Rej{.remote_id = connection.remote_id, .reason = reason});
     } else {
@@ -126,11 +129,11 @@ void IbCm::refuse(CommId id, Reason reason) {
     erase(connection);
 }
 
-void IbCm::forget(CommId id) {
-    erase(require(id, {State::req_received, State::sidr_received}, "forget"));
+void IbCm::drop_request(CommId id) {
+    erase(require(id, {State::req_received, State::sidr_received}, "drop"));
 }
 
-void IbCm::abandon(CommId id, Time now) {
+void IbCm::destroy(CommId id, Time now) {
     Connection* connection = find(id);
     if (!connection) return;
     connection->silent = true;
@@ -144,7 +147,7 @@ void IbCm::abandon(CommId id, Time now) {
         [[fallthrough]];
     case State::dreq_received: disconnect(id, now); break;
     case State::sidr_sent: erase(*connection); break;
-    case State::sidr_received: answer(id, {.status = SidrStatus::rejected}, now); break;
+    case State::sidr_received: send_sidr_rep(id, {.status = SidrStatus::rejected}, now); break;
     case State::dreq_sent:
     case State::time_wait: break;
     }
@@ -153,13 +156,13 @@ void IbCm::abandon(CommId id, Time now) {
 std::optional<Outgoing> IbCm::take_message() { return take_front(outgoing_); }
 std::optional<Notice> IbCm::take_notice() { return take_front(notices_); }
 
-IbCm::PeerKey IbCm::peer_key(Numbered what, uint32_t number, const Route& route, uint64_t guid) {
+IbCm::PeerKey IbCm::peer_key(PeerNumber what, uint32_t number, const Route& route, uint64_t guid) {
     return {what, number, route.source.device, guid,
-            what == Numbered::look_up ? route.destination : wire::Gid{}};
+            what == PeerNumber::sidr_request ? route.destination : wire::Gid{}};
 }
 
-// The requester's word is capped, since it decides how long we keep a dead connection.
-Duration IbCm::round_trip_of(const Req& req) {
+// Capped, since a peer could otherwise keep a dead connection in time wait for hours.
+Duration IbCm::ack_timeout_of(const Req& req) {
     return wire::timeout_from_code(std::min(req.primary.ack_timeout, kResponseTimeout));
 }
 
@@ -194,18 +197,18 @@ void IbCm::become_established(Connection& connection, Time now) {
     if (connection.disconnect_wanted) disconnect(connection.id, now);
 }
 
-// The record stays only to recognise duplicates. The peer may offer its QP number again at once,
-// as one that has restarted does.
+// The record stays only to recognise duplicates. As in Linux, the peer may use its QP number again
+// at once, which one that has restarted will do.
 void IbCm::enter_time_wait(Connection& connection, Time until) {
     release(connection.qp_entry);
     connection.state = State::time_wait;
-    ++lingering_;
+    ++in_time_wait_;
     set_deadline(connection, until);
 }
 
 void IbCm::finish_rejected(Connection& connection, Time now) {
     connection.silent = true;
-    enter_time_wait(connection, now + connection.round_trip);
+    enter_time_wait(connection, now + connection.ack_timeout);
 }
 
 void IbCm::release(std::optional<Peers::iterator>& entry) {
@@ -214,7 +217,7 @@ void IbCm::release(std::optional<Peers::iterator>& entry) {
 }
 
 void IbCm::erase(Connection& connection) {
-    if (connection.state == State::time_wait) --lingering_;
+    if (connection.state == State::time_wait) --in_time_wait_;
     set_deadline(connection, kNever);
     release(connection.id_entry);
     release(connection.qp_entry);
@@ -235,7 +238,7 @@ void IbCm::send_until_answered(Connection& connection, State state, const Body& 
     connection.state = state;
     connection.retries_left = connection.max_retries;
     send(connection, body);
-    set_deadline(connection, now + connection.patience);
+    set_deadline(connection, now + connection.response_timeout);
 }
 
 void IbCm::set_deadline(Connection& connection, Time deadline) {

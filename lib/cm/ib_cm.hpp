@@ -1,5 +1,6 @@
-// The InfiniBand connection protocol as a pure state machine. Requests, messages and the time go
-// in; messages and notices come out, and wait until the caller takes them.
+// The InfiniBand connection protocol, which Linux has in ib_cm, as a pure state machine. Calls from
+// a connection's owner, MADs and the time go in. MADs to send and notices for the owner come out,
+// and wait until the caller takes them.
 #pragma once
 
 #include <deque>
@@ -15,9 +16,9 @@
 
 namespace uroce::cm {
 
-// Timeout codes, as Linux's RDMA-CM chooses them.
+// As Linux's RDMA-CM chooses them. A timeout code n stands for 4.096 us times 2 to the n.
 inline constexpr uint8_t kResponseTimeout = 20;
-inline constexpr uint8_t kServiceTimeout = 24;
+inline constexpr uint8_t kServiceTimeout = 24;  // the extra time that an MRA asks for
 inline constexpr uint8_t kPacketLifeTime = 16;
 inline constexpr uint8_t kMaxRetries = 15;
 
@@ -28,13 +29,13 @@ struct Outgoing {
 
 struct Notice {
     enum class Kind : uint8_t {
-        requested,     // by a Req or a SidrReq: accept, answer, reject, refuse or forget it
-        replied,       // by a Rep, to confirm or reject; or by a SidrRep, which ends the exchange
-        established,   // the passive side's news
+        requested,     // by a Req or a SidrReq: for the owner to accept, reject or drop
+        replied,       // by a Rep, which needs an RTU or a REJ; or by a SidrRep
+        established,   // on the passive side, by an Rtu or by establish()
         rejected,      // by a Rej
-        unreachable,   // the retries are spent
+        unreachable,   // no retry was answered
         disconnected,  // by a Dreq, which disconnect() answers; by a Drep; or by a timeout
-        time_wait_over,
+        time_wait_exit,
     };
     Kind kind;
     CommId id;
@@ -51,16 +52,17 @@ struct Counters {
     uint64_t unmatched = 0;
 };
 
-// Serves any number of devices. A request that its connection's state forbids throws EINVAL. The
+// Serves any number of devices. A call that the connection's state forbids throws EINVAL. The
 // ids in the bodies that the caller passes are filled in here.
 class IbCm {
 public:
     // Ids count up from the seed, which should differ from run to run.
     explicit IbCm(uint32_t seed) : last_id_(seed) {}
 
+    // These two send a REQ and a REP.
     CommId connect(const Route& route, Req req, Time now);
     void accept(CommId id, Rep rep, Time now);
-    void confirm(CommId id);
+    void send_rtu(CommId id);
     // Data has arrived ahead of the RTU.
     void establish(CommId id, Time now);
     bool is_established(CommId id);
@@ -68,15 +70,17 @@ public:
     // Starts a disconnect, or answers the peer's. Does nothing if neither applies.
     void disconnect(CommId id, Time now);
 
-    CommId look_up(const Route& route, SidrReq req, Time now);
-    void answer(CommId id, SidrRep rep, Time now);
+    // Service ID resolution (SIDR) finds the QP behind a UD port, and sets up no connection.
+    CommId send_sidr_req(const Route& route, SidrReq req, Time now);
+    void send_sidr_rep(CommId id, SidrRep rep, Time now);
 
-    // Turns down a new request and keeps nothing of it.
-    void refuse(CommId id, Reason reason);
-    // Drops a new request in silence, so that the peer repeats it.
-    void forget(CommId id);
-    // The owner has gone. The peer is told, in whatever way fits the state; no notice follows.
-    void abandon(CommId id, Time now);
+    // Rejects a new REQ or SIDR_REQ, and keeps no record of it.
+    void reject_request(CommId id, Reason reason);
+    // Sends nothing, so that the peer repeats its request. Linux does so when a backlog is full.
+    void drop_request(CommId id);
+    // The owner has gone. As in Linux's ib_destroy_cm_id, the peer gets the REJ, DREQ or DREP that
+    // fits the state. No notice follows.
+    void destroy(CommId id, Time now);
 
     // `arrival` leads back to the sender.
     void receive(const Route& arrival, wire::Bytes mad, Time now);
@@ -86,8 +90,8 @@ public:
     std::optional<Outgoing> take_message();
     std::optional<Notice> take_notice();
 
-    size_t connections() const { return connections_.size() - lingering_; }
-    size_t in_time_wait() const { return lingering_; }
+    size_t connections() const { return connections_.size() - in_time_wait_; }
+    size_t in_time_wait() const { return in_time_wait_; }
     const Counters& counters() const { return counters_; }
 
 private:
@@ -104,10 +108,11 @@ private:
         time_wait,
     };
 
-    // Something that a peer has numbered: the device that knows it, the peer's GUID (or its GID,
-    // as a SIDR_REQ has no GUID) and the number.
-    enum class Numbered : uint8_t { connection, qp, look_up };
-    using PeerKey = std::tuple<Numbered, uint32_t, unsigned, uint64_t, wire::Gid>;
+    // Finds a connection by a number that the peer chose, to recognise duplicate requests and stale
+    // connections. The key is the kind of number, the number, our device, and the peer's GUID. A
+    // SIDR_REQ has no GUID, so there the peer's GID stands in, as in Linux.
+    enum class PeerNumber : uint8_t { connection, qp, sidr_request };
+    using PeerKey = std::tuple<PeerNumber, uint32_t, unsigned, uint64_t, wire::Gid>;
     using Peers = std::map<PeerKey, CommId>;
 
     struct Connection {
@@ -123,16 +128,16 @@ private:
         std::optional<Peers::iterator> id_entry;
         std::optional<Peers::iterator> qp_entry;
 
-        Message last;  // what a timeout or a duplicate sends again
-        Duration patience{};
-        Duration round_trip{};
+        Message last;                 // what a timeout or a duplicate sends again
+        Duration response_timeout{};  // the CM response timeout, after which `last` goes again
+        Duration ack_timeout{};       // the path's; as in Linux, also the length of time wait
         uint8_t max_retries = 0;
         uint8_t retries_left = 0;
         Time deadline = kNever;
 
-        bool silent = false;  // nobody wants notices
-        bool disconnect_wanted = false;
-        bool outlives_owner = false;  // an XRC receive QP is shared, and others may still use it
+        bool silent = false;             // the owner gets no more notices
+        bool disconnect_wanted = false;  // asked for before the RTU came
+        bool outlives_owner = false;  // as in Linux, for an XRC receive QP, which others may share
     };
 
     // What a handler knows besides the body.
@@ -155,8 +160,8 @@ private:
     void handle_timeout(Connection& connection, Time now);
     bool end_if_stale(const PeerKey& qp, Time now);
 
-    static PeerKey peer_key(Numbered what, uint32_t number, const Route& route, uint64_t guid);
-    static Duration round_trip_of(const Req& req);
+    static PeerKey peer_key(PeerNumber what, uint32_t number, const Route& route, uint64_t guid);
+    static Duration ack_timeout_of(const Req& req);
     Connection& create(State state, const Route& route);
     Connection* find(CommId id);
     Connection* find(const PeerKey& key);
@@ -178,7 +183,7 @@ private:
     std::unordered_map<CommId, Connection> connections_;
     Peers peers_;
     std::set<std::pair<Time, CommId>> deadlines_;
-    size_t lingering_ = 0;
+    size_t in_time_wait_ = 0;
     std::deque<Outgoing> outgoing_;
     std::deque<Notice> notices_;
     Counters counters_;

@@ -14,11 +14,11 @@ void IbCm::receive(const Route& arrival, wire::Bytes mad, Time now) {
 }
 
 void IbCm::handle(const Req& req, const Arrival& arrival) {
-    const PeerKey id_key = peer_key(Numbered::connection, static_cast<uint32_t>(req.local_id),
+    const PeerKey id_key = peer_key(PeerNumber::connection, static_cast<uint32_t>(req.local_id),
                                     arrival.route, req.guid);
     if (Connection* known = find(id_key)) return handle_duplicate(*known, Subject::req);
 
-    const PeerKey qp_key = peer_key(Numbered::qp, value(req.qpn), arrival.route, req.guid);
+    const PeerKey qp_key = peer_key(PeerNumber::qp, value(req.qpn), arrival.route, req.guid);
     if (end_if_stale(qp_key, arrival.now)) {
         const Rej rej{.remote_id = req.local_id, .reason = Reason::stale_connection};
         return emit(arrival.route, {arrival.transaction, rej});
@@ -32,8 +32,8 @@ void IbCm::handle(const Req& req, const Arrival& arrival) {
     connection.remote_id = req.local_id;
     connection.remote_qpn = req.qpn;
     connection.transaction = arrival.transaction;
-    connection.patience = wire::timeout_from_code(req.local_cm_timeout);
-    connection.round_trip = round_trip_of(req);
+    connection.response_timeout = wire::timeout_from_code(req.local_cm_timeout);
+    connection.ack_timeout = ack_timeout_of(req);
     connection.max_retries = req.max_cm_retries;
     connection.id_entry = peers_.emplace(id_key, connection.id).first;
     connection.qp_entry = peers_.emplace(qp_key, connection.id).first;
@@ -46,7 +46,7 @@ void IbCm::handle(const Mra& mra, const Arrival& arrival) {
     if ((connection->state == State::req_sent && mra.subject == Subject::req) ||
         (connection->state == State::rep_sent && mra.subject == Subject::rep)) {
         set_deadline(*connection, arrival.now + wire::timeout_from_code(mra.service_timeout) +
-                                      connection->round_trip);
+                                      connection->ack_timeout);
     }
 }
 
@@ -54,7 +54,7 @@ void IbCm::handle(const Rej& rej, const Arrival& arrival) {
     // A peer that gives up before our REP knows only its own id.
     Connection* connection =
         rej.reason == Reason::timeout && rej.remote_id == CommId{}
-            ? find(peer_key(Numbered::connection, static_cast<uint32_t>(rej.local_id),
+            ? find(peer_key(PeerNumber::connection, static_cast<uint32_t>(rej.local_id),
                             arrival.route, wire::load64(rej.info.data())))
             : match(rej.remote_id, rej.local_id, arrival);
     if (!connection) return;
@@ -66,7 +66,7 @@ void IbCm::handle(const Rej& rej, const Arrival& arrival) {
     case State::dreq_sent:
         // The owner is waiting for the end of its disconnect, and this is it.
         notify(*connection, Kind::disconnected, rej);
-        return enter_time_wait(*connection, arrival.now + connection->round_trip);
+        return enter_time_wait(*connection, arrival.now + connection->ack_timeout);
     default: notify(*connection, Kind::rejected, rej); finish_rejected(*connection, arrival.now);
     }
 }
@@ -74,7 +74,7 @@ void IbCm::handle(const Rej& rej, const Arrival& arrival) {
 void IbCm::handle(const Rep& rep, const Arrival& arrival) {
     Connection* connection = match(rep.remote_id, rep.local_id, arrival);
     if (!connection) {
-        // Spares the peer a minute of retries.
+        // No such connection. A REJ spares the peer a minute of retries.
         const Rej rej{rep.remote_id, rep.local_id, Subject::rep, 0, Reason::invalid_comm_id};
         return emit(arrival.route, {arrival.transaction, rej});
     }
@@ -84,7 +84,8 @@ void IbCm::handle(const Rep& rep, const Arrival& arrival) {
     connection->remote_id = rep.local_id;
     connection->remote_qpn = rep.either_qpn();
     set_deadline(*connection, kNever);
-    const PeerKey qp_key = peer_key(Numbered::qp, value(rep.either_qpn()), arrival.route, rep.guid);
+    const PeerKey qp_key =
+        peer_key(PeerNumber::qp, value(rep.either_qpn()), arrival.route, rep.guid);
     if (end_if_stale(qp_key, arrival.now)) {
         const Rej rej{.reason = Reason::stale_connection};
         notify(*connection, Kind::rejected, rej);
@@ -118,10 +119,10 @@ void IbCm::handle(const Dreq& dreq, const Arrival& arrival) {
         connection->transaction = arrival.transaction;
         return notify(*connection, Kind::disconnected, dreq);
     case State::dreq_sent:
-        // The two have crossed, and each answers the other.
+        // Both ends have sent a DREQ at once, and each answers the other's.
         emit(connection->route, drep);
         notify(*connection, Kind::disconnected, dreq);
-        return enter_time_wait(*connection, arrival.now + connection->round_trip);
+        return enter_time_wait(*connection, arrival.now + connection->ack_timeout);
     case State::time_wait: emit(connection->route, drep); [[fallthrough]];
     default: ++counters_.duplicates;
     }
@@ -131,12 +132,12 @@ void IbCm::handle(const Drep& drep, const Arrival& arrival) {
     Connection* connection = match(drep.remote_id, drep.local_id, arrival);
     if (!connection || connection->state != State::dreq_sent) return;
     notify(*connection, Kind::disconnected, drep);
-    enter_time_wait(*connection, arrival.now + connection->round_trip);
+    enter_time_wait(*connection, arrival.now + connection->ack_timeout);
 }
 
 void IbCm::handle(const SidrReq& req, const Arrival& arrival) {
     const PeerKey key =
-        peer_key(Numbered::look_up, static_cast<uint32_t>(req.request_id), arrival.route, 0);
+        peer_key(PeerNumber::sidr_request, static_cast<uint32_t>(req.request_id), arrival.route, 0);
     if (Connection* known = find(key)) return handle_duplicate(*known, Subject::other);
 
     Connection& connection = create(State::sidr_received, arrival.route);
@@ -154,7 +155,8 @@ void IbCm::handle(const SidrRep& rep, const Arrival& arrival) {
     erase(*connection);
 }
 
-// The peer has missed our answer, or the owner has yet to give one.
+// A repeated REQ, REP or SIDR_REQ. While the owner has yet to decide, an MRA asks the peer for more
+// time. Otherwise our answer was lost, and goes again.
 void IbCm::handle_duplicate(Connection& connection, Subject subject) {
     ++counters_.duplicates;
     const auto last_was = [&]<class Type>(Type) {
@@ -171,14 +173,15 @@ void IbCm::handle_duplicate(Connection& connection, Subject subject) {
     }
 }
 
-// A QP that is offered while we still count it as connected shows that its old connection is dead.
+// A REQ or REP that names a QP which is still connected shows a stale connection. As in Linux, the
+// old connection gets a DREQ, and the caller rejects the new one.
 bool IbCm::end_if_stale(const PeerKey& qp, Time now) {
     const Connection* old = find(qp);
     if (old && old->state == State::established) disconnect(old->id, now);
     return old != nullptr;
 }
 
-// Until the REP, the active side takes any id for the peer's.
+// The active side learns the peer's id from the REP. Until then, any matches.
 IbCm::Connection* IbCm::match(CommId id, CommId remote_id, const Arrival& arrival) {
     Connection* connection = find(id);
     if (connection && connection->route.source.device == arrival.route.source.device &&
@@ -194,16 +197,16 @@ void IbCm::expire(Time now) {
 
 void IbCm::handle_timeout(Connection& connection, Time now) {
     if (connection.state == State::time_wait) {
-        notify(connection, Kind::time_wait_over);
+        notify(connection, Kind::time_wait_exit);
         erase(connection);
     } else if (connection.retries_left > 0) {
         --connection.retries_left;
         ++counters_.retries;
         emit(connection.route, connection.last);
-        set_deadline(connection, now + connection.patience);
+        set_deadline(connection, now + connection.response_timeout);
     } else if (connection.state == State::dreq_sent) {
         notify(connection, Kind::disconnected);
-        enter_time_wait(connection, now + connection.round_trip);
+        enter_time_wait(connection, now + connection.ack_timeout);
     } else {
         notify(connection, Kind::unreachable);
         // The peer may hear us although we don't hear it, and would wait for ever.

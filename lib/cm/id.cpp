@@ -34,7 +34,7 @@ void set_initial(const Id& id, ib_uverbs_qp_attr& qp) {
         qp.qkey = kUdpQkey;
     } else if (id.state >= State::connecting) {
         qp.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
-        if (id.terms.responder_resources > 0)
+        if (id.negotiated.responder_resources > 0)
             qp.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
     }
 }
@@ -43,25 +43,25 @@ void set_ready_to_receive(const Id& id, ib_uverbs_qp_attr& qp) {
     qp.qp_attr_mask = IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
     qp.ah_attr = address_vector(*id.route);
     qp.path_mtu = id.mtu.code();
-    qp.dest_qp_num = value(id.terms.remote_qpn);
-    qp.rq_psn = id.terms.receive_psn;
+    qp.dest_qp_num = value(id.negotiated.remote_qpn);
+    qp.rq_psn = id.negotiated.receive_psn;
     if (id.qp_type == IBV_QPT_RC || id.qp_type == IBV_QPT_XRC_RECV) {
         qp.qp_attr_mask |= IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        qp.max_dest_rd_atomic = id.terms.responder_resources;
+        qp.max_dest_rd_atomic = id.negotiated.responder_resources;
     }
 }
 
 void set_ready_to_send(const Id& id, ib_uverbs_qp_attr& qp) {
     qp.qp_attr_mask = IBV_QP_STATE | IBV_QP_SQ_PSN;
-    qp.sq_psn = id.terms.send_psn;
+    qp.sq_psn = id.negotiated.send_psn;
     if (id.qp_type == IBV_QPT_UC) return;
     qp.qp_attr_mask |= IBV_QP_TIMEOUT;
-    qp.timeout = id.ack_timeout.value_or(id.terms.ack_timeout);
+    qp.timeout = id.ack_timeout.value_or(id.negotiated.ack_timeout);
     if (id.qp_type == IBV_QPT_XRC_RECV) return;
     qp.qp_attr_mask |= IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
-    qp.retry_cnt = id.terms.retry_count;
-    qp.rnr_retry = id.terms.rnr_retry_count;
-    qp.max_rd_atomic = id.terms.initiator_depth;
+    qp.retry_cnt = id.negotiated.retry_count;
+    qp.rnr_retry = id.negotiated.rnr_retry_count;
+    qp.max_rd_atomic = id.negotiated.initiator_depth;
 }
 
 }  // namespace

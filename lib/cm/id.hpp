@@ -21,7 +21,7 @@ inline constexpr uint32_t kUdpQkey = 0x01234567;
 inline constexpr uint8_t kAckDelay = 15;
 inline constexpr uint8_t kMaxTimeoutCode = 31;
 
-// The timeout code nearest to a round trip plus the responder's delay.
+// The timeout code nearest to a round trip plus the responder's delay, rounded as Linux does.
 constexpr uint8_t ack_timeout_for(uint8_t packet_life_time, uint8_t ack_delay) {
     const int round_trip = packet_life_time + 1;
     const int longer = std::max<int>(round_trip, ack_delay);
@@ -29,8 +29,8 @@ constexpr uint8_t ack_timeout_for(uint8_t packet_life_time, uint8_t ack_delay) {
     return std::min<int>(longer + alike, kMaxTimeoutCode);
 }
 
-// What the REQ and the REP have settled, from this end's side.
-struct Terms {
+// The QP attributes that the REQ and the REP have agreed, for this end's QP.
+struct Negotiated {
     wire::Qpn remote_qpn{};
     uint32_t receive_psn = 0;
     uint32_t send_psn = 0;
@@ -41,8 +41,9 @@ struct Terms {
     uint8_t ack_timeout = 0;
 };
 
-// librdmacm waits until it has acknowledged as many events as we report. Those that another process
-// read from a shared channel never will be.
+// rdma_destroy_id waits until the program has acknowledged as many events as we say that it read.
+// It never acknowledges those that another process read from a shared channel, so only the last
+// reader's count.
 class EventsRead {
 public:
     void add(pid_t reader) {
@@ -64,7 +65,7 @@ struct Resolution {
 };
 
 struct Id {
-    // In the order in which an id passes through those that it meets.
+    // An id skips some of these, but passes the rest in this order, so they can be compared.
     enum class State : uint8_t {
         idle,
         bound,
@@ -96,7 +97,7 @@ struct Id {
     uint8_t packet_life_time = kPacketLifeTime;
     Resolution resolution;
     CommId comm{};
-    Terms terms;
+    Negotiated negotiated;
 
     uint8_t type_of_service = 0;
     bool reuse_address = false;
@@ -118,7 +119,7 @@ const char* describe(Id::State state);
 
 ib_uverbs_ah_attr address_vector(const Route& route);
 rdma_ucm_query_route_resp query_route(const Id& id, Host& host);
-// What takes the id's QP to that state. It has no mask if the id doesn't know.
+// For rdma_init_qp_attr. The mask is 0 if the id does not know that state's attributes yet.
 ib_uverbs_qp_attr qp_attributes(const Id& id, uint32_t qp_state);
 
 }  // namespace uroce::cm

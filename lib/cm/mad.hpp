@@ -26,9 +26,10 @@ enum class CommId : uint32_t {};
 enum class Transport : uint8_t { rc, uc, rd, extended };
 inline constexpr uint8_t kExtendedXrc = 1;
 
-// The message that an MRA or a REJ answers.
+// The message that an MRA or a REJ answers: the fields "Message MRAed" and "Message REJected".
 enum class Subject : uint8_t { req, rep, other };
 
+// Why a REJ rejects.
 enum class Reason : uint16_t {
     no_resources = 3,
     timeout = 4,

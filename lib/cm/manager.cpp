@@ -32,7 +32,7 @@ const char* function_name(uint32_t code) {
     }
 }
 
-// A correct program meets these too, when the network or a peer is not as it hoped.
+// A correct program can get these errors too, because of the network or a peer.
 abi::Blame blame_for(int error) {
     const bool outside = error == EADDRINUSE || error == EADDRNOTAVAIL || error == ENODEV ||
                          error == ENETUNREACH || error == EISCONN || error == ENOBUFS ||
@@ -81,7 +81,7 @@ void Manager::close_channel(ChannelId channel, Time now) {
     while (!closed.ids.empty()) destroy(ids_.at(*closed.ids.begin()), now);
     channel_quota_.give_back(closed.opener);
     channels_.erase(channel);
-    settle(now);
+    drain_protocol(now);
 }
 
 abi::CmCommand::Reply Manager::execute(const Call& call, uint32_t code,
@@ -95,10 +95,10 @@ abi::CmCommand::Reply Manager::execute(const Call& call, uint32_t code,
             host_.explain(call.caller, blame_for(error.code()),
                           fmt::format("{}: {}", function_name(code), error.what()));
         }
-        settle(call.now);
+        drain_protocol(call.now);
         throw;
     }
-    settle(call.now);
+    drain_protocol(call.now);
     return reply;
 }
 
@@ -193,15 +193,15 @@ Id& Manager::find(const Caller& caller, ChannelId channel, uint32_t handle) {
 // Returns how many of its events the program has read. The others are withdrawn.
 uint32_t Manager::destroy(Id& id, Time now) {
     while (!id.queued_events.empty()) {
-        const Handle offspring = unqueue(id, *id.queued_events.begin()).offspring;
-        if (ids_.contains(offspring)) destroy(ids_.at(offspring), now);
+        const Handle child = unqueue(id, *id.queued_events.begin()).child;
+        if (ids_.contains(child)) destroy(ids_.at(child), now);
     }
     if (id.channel) channels_.at(*id.channel).ids.erase(id.handle);
     for (const Handle membership : id.memberships) {
         memberships_.erase(membership);
         membership_quota_.give_back(id.creator);
     }
-    if (connected_ids_.erase(id.comm)) protocol_.abandon(id.comm, now);
+    if (connected_ids_.erase(id.comm)) protocol_.destroy(id.comm, now);
     resolving_.erase({id.resolution.next_try, id.handle});
     ports_.release(id);
     id_quota_.give_back(id.creator);
@@ -231,11 +231,11 @@ void Manager::post(Id& id, const Event& event) {
     if (id.cookie != 0) post_for(id, id.cookie, event, {});
 }
 
-void Manager::post_for(Id& id, uint64_t cookie, Event event, Handle offspring) {
+void Manager::post_for(Id& id, uint64_t cookie, Event event, Handle child) {
     event.uid = cookie;
-    event.id = static_cast<uint32_t>(ids_.contains(offspring) ? offspring : id.handle);
+    event.id = static_cast<uint32_t>(ids_.contains(child) ? child : id.handle);
     id.queued_events.insert(++last_event_);
-    channels_.at(*id.channel).events[last_event_] = {id.handle, offspring, event};
+    channels_.at(*id.channel).events[last_event_] = {id.handle, child, event};
     host_.event_queued(*id.channel);
 }
 
@@ -259,11 +259,11 @@ Manager::Queued Manager::unqueue(Id& id, uint64_t number) {
 Id& Manager::take_event(const Call& call, Event& event) {
     Channel& channel = channels_.at(call.channel);
     if (channel.events.empty()) fail(EAGAIN, "no event is waiting");
-    Id& counter = ids_.at(channel.events.begin()->second.id);
-    const Queued queued = unqueue(counter, channel.events.begin()->first);
-    counter.events_read.add(call.caller.pid);
-    if (memberships_.contains(queued.offspring))
-        memberships_.at(queued.offspring).events_read.add(call.caller.pid);
+    Id& counting_id = ids_.at(channel.events.begin()->second.id);
+    const Queued queued = unqueue(counting_id, channel.events.begin()->first);
+    counting_id.events_read.add(call.caller.pid);
+    if (memberships_.contains(queued.child))
+        memberships_.at(queued.child).events_read.add(call.caller.pid);
 
     event = queued.event;
     Id& named = ids_.at(Handle{event.id});
@@ -281,7 +281,7 @@ void Manager::expire(Time now) {
     while (!resolving_.empty() && resolving_.begin()->first <= now)
         retry_resolving(ids_.at(resolving_.begin()->second), now);
     protocol_.expire(now);
-    settle(now);
+    drain_protocol(now);
 }
 
 Time Manager::next_deadline() const {

@@ -1,5 +1,6 @@
-// RDMA-CM: event channels, ids and their commands, above the InfiniBand connection protocol.
-// Commands, messages and the time go in; replies come back, and the rest goes to the Host.
+// RDMA-CM, which Linux has in rdma_cm and rdma_ucm: event channels, ids and their commands, above
+// the InfiniBand connection protocol. Commands, MADs and the time go in. A command returns its
+// reply; MADs to send and new events go to the Host.
 #pragma once
 
 #include <map>
@@ -50,13 +51,13 @@ public:
     void close_channel(ChannelId channel, Time now);
     bool has_events(ChannelId channel) const { return !channels_.at(channel).events.empty(); }
 
-    // The call's channels are open. Explains and throws what the kernel would return.
+    // The call's channels are open. A failure is explained, and thrown with Linux's errno.
     abi::CmCommand::Reply execute(const Call& call, uint32_t code,
                                   const abi::CmArguments& arguments);
 
-    // Takes the payload of a datagram for QP 1.
-    // Whether this asks for a connection to a port that is bound, and has no listener yet.
+    // Whether this MAD asks for a connection to a port that is bound, and has no listener yet.
     bool comes_before_listen(unsigned device, wire::Bytes mad) const;
+    // Takes the payload of a datagram for QP 1.
     void receive(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
                  wire::Bytes mad, Time now);
     void expire(Time now);
@@ -68,8 +69,8 @@ private:
     using State = Id::State;
 
     struct Queued {
-        Handle id;         // which counts it; for a request, the listener
-        Handle offspring;  // a request's new id, or a membership
+        Handle id;     // whose count of events includes it; for a request, the listener
+        Handle child;  // a request's new id, or a membership
         Event event;
     };
     struct Channel {
@@ -93,7 +94,7 @@ private:
     uint32_t destroy(Id& id, Time now);
     uint32_t migrate(Id& id, ChannelId to);
     void post(Id& id, const Event& event);
-    void post_for(Id& id, uint64_t cookie, Event event, Handle offspring);
+    void post_for(Id& id, uint64_t cookie, Event event, Handle child);
     void write_event(Id& id, const abi::CmWriteEvent& command);
     Queued unqueue(Id& id, uint64_t number);
     Id& take_event(const Call& call, Event& event);
@@ -122,16 +123,16 @@ private:
     void notify(Id& id, uint32_t event, Time now);
 
     // manager_notices.cpp: what the protocol reports
-    void settle(Time now);
+    void drain_protocol(Time now);
     void transmit(const Outgoing& message, Time now);
     void handle(Id& id, const Notice& notice);
     void handle_reply(Id& id, const Notice& notice);
     void handle_request(const Notice& notice, const Req& req);
     void handle_request(const Notice& notice, const SidrReq& req);
-    Id* admit(const Notice& notice, uint64_t service_id, wire::Bytes private_data,
-              ibv_qp_type qp_type, const Event& event);
-    void refuse(const Notice& notice, const Caller& concerned, Reason reason,
-                const std::string& why);
+    Id* offer_to_listener(const Notice& notice, uint64_t service_id, wire::Bytes private_data,
+                          ibv_qp_type qp_type, const Event& event);
+    void reject_request(const Notice& notice, const Caller& concerned, Reason reason,
+                        const std::string& why);
     void end(Id& id, const Event& event, const std::string& why);
 
     Host& host_;

@@ -173,7 +173,8 @@ void Manager::await_next_hop(Id& id, const addressing::Path& path, Time now) {
     resolution.next_try = std::min(resolution.deadline, now + kResolveRetryInterval);
     resolving_.emplace(resolution.next_try, id.handle);
 
-    // The stack forgets a path that nobody holds. The try may be over when it calls back.
+    // The callback holds the path, or the stack would stop resolving it. By the time that it runs,
+    // this attempt may have been given up.
     auto resolved = [this, path, attempt = std::pair(resolution.next_try, id.handle)](bool found) {
         if (found && resolving_.contains(attempt)) finish_resolving(ids_.at(attempt.second), 0);
     };
@@ -221,7 +222,7 @@ void Manager::resolve_route(Id& id, uint32_t timeout_ms) {
     post(id, make_event(EventType::route_resolved));
 }
 
-// The device joins the group on the network when a QP attaches, which librdmacm sees to.
+// Sends no IGMP or MLD. The device does that when librdmacm attaches the QP to the group.
 Handle Manager::join(Id& id, const rdma_ucm_join_ip_mcast& command) {
     const Endpoint group = Endpoint::from(command.addr);
     require(id, {State::bound, State::address_resolved});
@@ -249,7 +250,7 @@ uint32_t Manager::leave(const Call& call, Handle membership) {
     if (id.channel != call.channel) fail(EINVAL, "the membership belongs to another event channel");
     auto& events = channels_.at(call.channel).events;
     std::erase_if(id.queued_events, [&](uint64_t number) {
-        return events.at(number).offspring == membership && events.erase(number);
+        return events.at(number).child == membership && events.erase(number);
     });
     id.memberships.erase(membership);
     membership_quota_.give_back(id.creator);

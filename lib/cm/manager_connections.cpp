@@ -22,13 +22,13 @@ void fill_request_data(const Id& id, const rdma_ucm_conn_param& from, wire::Muta
 }
 
 // What a REQ and a REP both say of their sender.
-void fill_offer(auto& offer, const rdma_ucm_conn_param& parameters) {
-    offer.qpn = wire::Qpn{parameters.qp_num & wire::kMask24};
-    offer.responder_resources = parameters.responder_resources;
-    offer.initiator_depth = parameters.initiator_depth;
-    offer.flow_control = parameters.flow_control;
-    offer.rnr_retry_count = std::min(parameters.rnr_retry_count, kMaxRetryCount);
-    offer.srq = parameters.srq;
+void fill_qp_parameters(auto& message, const rdma_ucm_conn_param& parameters) {
+    message.qpn = wire::Qpn{parameters.qp_num & wire::kMask24};
+    message.responder_resources = parameters.responder_resources;
+    message.initiator_depth = parameters.initiator_depth;
+    message.flow_control = parameters.flow_control;
+    message.rnr_retry_count = std::min(parameters.rnr_retry_count, kMaxRetryCount);
+    message.srq = parameters.srq;
 }
 
 PathRecord path_of(const Id& id) {
@@ -49,11 +49,11 @@ Ece ece_of(const auto& command) {
 
 Rep make_reply(const Id& id, const rdma_ucm_accept& command, uint64_t guid) {
     const rdma_ucm_conn_param& parameters = command.conn_param;
-    Rep rep{.starting_psn = id.terms.receive_psn,
+    Rep rep{.starting_psn = id.negotiated.receive_psn,
             .ece = ece_of(command),
             .target_ack_delay = kAckDelay,
             .guid = guid};
-    fill_offer(rep, parameters);
+    fill_qp_parameters(rep, parameters);
     if (id.qp_type == IBV_QPT_XRC_RECV) {
         rep.xrc_qpn = std::exchange(rep.qpn, {});
         rep.initiator_depth = 0;
@@ -73,13 +73,13 @@ void Manager::connect(Id& id, const rdma_ucm_connect& command, Time now) {
     if (id.is_datagram()) {
         SidrReq req{.service_id = id.service_id(id.remote.port)};
         fill_request_data(id, parameters, req.private_data);
-        id.comm = protocol_.look_up(*id.route, req, now);
+        id.comm = protocol_.send_sidr_req(*id.route, req, now);
     } else {
         Req req = make_request(id, parameters);
         req.ece = ece_of(command);
-        id.terms.receive_psn = req.starting_psn;
-        id.terms.responder_resources = req.responder_resources;
-        id.terms.retry_count = std::min(parameters.retry_count, kMaxRetryCount);
+        id.negotiated.receive_psn = req.starting_psn;
+        id.negotiated.responder_resources = req.responder_resources;
+        id.negotiated.retry_count = std::min(parameters.retry_count, kMaxRetryCount);
         id.comm = protocol_.connect(*id.route, req, now);
     }
     connected_ids_[id.comm] = id.handle;
@@ -99,8 +99,9 @@ Req Manager::make_request(const Id& id, const rdma_ucm_conn_param& parameters) {
             .mtu_code = static_cast<uint8_t>(id.mtu.code()),
             .max_cm_retries = kMaxRetries,
             .primary = path_of(id)};
-    fill_offer(req, parameters);
+    fill_qp_parameters(req, parameters);
     if (id.qp_type == IBV_QPT_XRC_SEND) {
+        // As in Linux, the REQ of an XRC send QP leaves these fields 0.
         req.transport = Transport::extended;
         req.extended_transport = kExtendedXrc;
         req.responder_resources = req.retry_count = req.rnr_retry_count = 0;
@@ -110,11 +111,11 @@ Req Manager::make_request(const Id& id, const rdma_ucm_conn_param& parameters) {
     return req;
 }
 
-// The active side uses this command too, to confirm the reply.
+// librdmacm also gives this command on the active side, where it sends the RTU.
 void Manager::accept(Id& id, const rdma_ucm_accept& command, Time now) {
     require(id, {State::requested, State::replied});
     if (id.state == State::replied) {
-        protocol_.confirm(id.comm);
+        protocol_.send_rtu(id.comm);
     } else {
         try {
             send_reply(id, command, now);
@@ -134,12 +135,12 @@ void Manager::send_reply(Id& id, const rdma_ucm_accept& command, Time now) {
     if (id.is_datagram()) {
         SidrRep rep{.qpn = wire::Qpn{parameters.qp_num & wire::kMask24}, .qkey = kUdpQkey};
         copy_private_data(parameters, rep.private_data);
-        protocol_.answer(id.comm, rep, now);
+        protocol_.send_sidr_rep(id.comm, rep, now);
     } else {
         const Rep rep = make_reply(id, command, host_.device(id.route->source.device).guid);
         protocol_.accept(id.comm, rep, now);
-        id.terms.responder_resources = rep.responder_resources;
-        id.terms.initiator_depth = rep.initiator_depth;
+        id.negotiated.responder_resources = rep.responder_resources;
+        id.negotiated.initiator_depth = rep.initiator_depth;
     }
 }
 
@@ -151,7 +152,7 @@ void Manager::reject(Id& id, const rdma_ucm_reject& command, Time now) {
     if (id.is_datagram()) {
         SidrRep rep{.status = SidrStatus::rejected};
         copy_private_data(command, rep.private_data);
-        protocol_.answer(id.comm, rep, now);
+        protocol_.send_sidr_rep(id.comm, rep, now);
     } else {
         Rej rej{.reason = reason};
         copy_private_data(command, rej.private_data);

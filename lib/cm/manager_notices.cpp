@@ -1,4 +1,5 @@
-// What the protocol reports: messages to send, new requests, and the news of each connection.
+// What the protocol reports: messages to send, new requests, and each connection's changes of
+// state.
 #include "addressing/ip.hpp"
 #include "cm/manager.hpp"
 #include "wire/ecn.hpp"
@@ -37,11 +38,11 @@ void Manager::receive(unsigned device, uint8_t gid_index, const wire::Envelope& 
          .traffic_class = wire::with_ecn(envelope.traffic_class, wire::Ecn::not_capable),
          .service_level = envelope.ethernet.priority},
         mad, now);
-    settle(now);
+    drain_protocol(now);
 }
 
-// Every entry point that has used the protocol ends here.
-void Manager::settle(Time now) {
+// Handles the notices and sends the MADs that IbCm has queued. Every call that uses it ends here.
+void Manager::drain_protocol(Time now) {
     while (const std::optional<Notice> notice = protocol_.take_notice()) {
         if (notice->kind != Kind::requested)
             handle(ids_.at(connected_ids_.at(notice->id)), *notice);
@@ -89,7 +90,7 @@ void Manager::handle(Id& id, const Notice& notice) {
         id.state = State::ended;
         post(id, make_event(EventType::disconnected, notice.cause ? 0 : -ETIMEDOUT));
         break;
-    case Kind::time_wait_over: post(id, make_event(EventType::time_wait_exit)); break;
+    case Kind::time_wait_exit: post(id, make_event(EventType::time_wait_exit)); break;
     }
 }
 
@@ -102,12 +103,12 @@ void Manager::handle_reply(Id& id, const Notice& notice) {
         return post(id, event);
     }
     const Rep& rep = std::get<Rep>(*notice.cause);
-    id.terms.remote_qpn = rep.either_qpn();
-    id.terms.send_psn = rep.starting_psn;
-    id.terms.responder_resources = rep.initiator_depth;
-    id.terms.initiator_depth = rep.responder_resources;
-    id.terms.rnr_retry_count = rep.rnr_retry_count;
-    id.terms.ack_timeout = ack_timeout_for(id.packet_life_time, rep.target_ack_delay);
+    id.negotiated.remote_qpn = rep.either_qpn();
+    id.negotiated.send_psn = rep.starting_psn;
+    id.negotiated.responder_resources = rep.initiator_depth;
+    id.negotiated.initiator_depth = rep.responder_resources;
+    id.negotiated.rnr_retry_count = rep.rnr_retry_count;
+    id.negotiated.ack_timeout = ack_timeout_for(id.packet_life_time, rep.target_ack_delay);
     id.state = State::replied;
     post(id, make_event(rep));
 }
@@ -115,41 +116,44 @@ void Manager::handle_reply(Id& id, const Notice& notice) {
 void Manager::handle_request(const Notice& notice, const Req& req) {
     const wire::Mtu own_mtu = host_.device(notice.route.source.device).mtu;
     const std::optional<ibv_qp_type> qp_type = responder_type(req);
-    if (!qp_type) return refuse(notice, {}, Reason::invalid_transport, "its transport is unknown");
+    if (!qp_type)
+        return reject_request(notice, {}, Reason::invalid_transport, "its transport is unknown");
     if (req.primary.remote_gid != notice.route.source.gid ||
         req.primary.local_gid != notice.route.destination)
-        return refuse(notice, {}, Reason::invalid_gid, "its GIDs are not those of its frame");
+        return reject_request(notice, {}, Reason::invalid_gid,
+                              "its GIDs are not those of its frame");
     if (req.mtu_code == 0 || req.mtu_code > own_mtu.code()) {
-        return refuse(notice, {}, Reason::invalid_mtu,
-                      fmt::format("its path MTU is {}, and the device's {}",
-                                  wire::Mtu(req.mtu_code).bytes(), own_mtu.bytes()));
+        return reject_request(notice, {}, Reason::invalid_mtu,
+                              fmt::format("its path MTU is {}, and the device's {}",
+                                          wire::Mtu(req.mtu_code).bytes(), own_mtu.bytes()));
     }
-    Id* id = admit(notice, req.service_id, req.private_data, *qp_type, make_event(req));
+    Id* id = offer_to_listener(notice, req.service_id, req.private_data, *qp_type, make_event(req));
     if (!id) return;
     id->mtu = wire::Mtu(req.mtu_code);
     id->packet_life_time = std::max<uint8_t>(req.primary.ack_timeout, 1) - 1;
-    id->terms = {.remote_qpn = req.qpn,
-                 .receive_psn = static_cast<uint32_t>(random_() & wire::kMask24),
-                 .send_psn = req.starting_psn,
-                 .responder_resources = req.initiator_depth,
-                 .initiator_depth = req.responder_resources,
-                 .retry_count = req.retry_count,
-                 .rnr_retry_count = req.rnr_retry_count,
-                 .ack_timeout = static_cast<uint8_t>(id->packet_life_time + 1)};
+    id->negotiated = {.remote_qpn = req.qpn,
+                      .receive_psn = static_cast<uint32_t>(random_() & wire::kMask24),
+                      .send_psn = req.starting_psn,
+                      .responder_resources = req.initiator_depth,
+                      .initiator_depth = req.responder_resources,
+                      .retry_count = req.retry_count,
+                      .rnr_retry_count = req.rnr_retry_count,
+                      .ack_timeout = static_cast<uint8_t>(id->packet_life_time + 1)};
 }
 
 void Manager::handle_request(const Notice& notice, const SidrReq& req) {
-    if (Id* id = admit(notice, req.service_id, req.private_data, IBV_QPT_UD, make_event(req)))
+    if (Id* id = offer_to_listener(notice, req.service_id, req.private_data, IBV_QPT_UD,
+                                   make_event(req)))
         id->mtu = host_.device(notice.route.source.device).mtu;
 }
 
-// Offers a request to its listener, and returns its new id. Or turns it down.
-Id* Manager::admit(const Notice& notice, uint64_t service_id, wire::Bytes private_data,
-                   ibv_qp_type qp_type, const Event& event) {
+// Returns the request's new id, or null if the request was rejected or dropped.
+Id* Manager::offer_to_listener(const Notice& notice, uint64_t service_id, wire::Bytes private_data,
+                               ibv_qp_type qp_type, const Event& event) {
     const std::optional<IpHeader> header = IpHeader::read(private_data);
     if (!header) {
-        refuse(notice, {}, Reason::invalid_service_id,
-               "it has no IP addresses in its private data");
+        reject_request(notice, {}, Reason::invalid_service_id,
+                       "it has no IP addresses in its private data");
         return nullptr;
     }
     const Source& source = notice.route.source;
@@ -161,24 +165,25 @@ Id* Manager::admit(const Notice& notice, uint64_t service_id, wire::Bytes privat
     if (!listener) {
         // Linux matches the port first, and then leaves the address to the listener.
         const bool port_is_open = ports_.has_listener(service_id, source.device);
-        refuse(notice, {}, port_is_open ? Reason::consumer : Reason::invalid_service_id,
-               fmt::format("nothing listens on {} in port space {:#x}", local.to_string(),
-                           service_id >> 16));
+        reject_request(notice, {}, port_is_open ? Reason::consumer : Reason::invalid_service_id,
+                       fmt::format("nothing listens on {} in port space {:#x}", local.to_string(),
+                                   service_id >> 16));
         return nullptr;
     }
     if (listener->qp_type != qp_type && listener->qp_type != ibv_qp_type{}) {
-        refuse(notice, listener->owner, Reason::consumer,
-               fmt::format("the listener on {} is for another type of QP", local.to_string()));
+        reject_request(
+            notice, listener->owner, Reason::consumer,
+            fmt::format("the listener on {} is for another type of QP", local.to_string()));
         return nullptr;
     }
     if (listener->unread_requests >= listener->backlog) {
         if (qp_type == IBV_QPT_UD) {
-            refuse(notice, listener->owner, Reason::consumer,
-                   fmt::format("the backlog of {} on {} is full", listener->backlog,
-                               local.to_string()));
+            reject_request(notice, listener->owner, Reason::consumer,
+                           fmt::format("the backlog of {} on {} is full", listener->backlog,
+                                       local.to_string()));
             return nullptr;
         }
-        protocol_.forget(notice.id);
+        protocol_.drop_request(notice.id);
         host_.explain(
             listener->owner, abi::Blame::elsewhere,
             fmt::format("a request from {} must come again: the backlog of {} on {} is full",
@@ -186,7 +191,8 @@ Id* Manager::admit(const Notice& notice, uint64_t service_id, wire::Bytes privat
         return nullptr;
     }
     if (!id_quota_.has_room(listener->owner.pid)) {
-        refuse(notice, listener->owner, Reason::no_resources, "the listener has too many ids");
+        reject_request(notice, listener->owner, Reason::no_resources,
+                       "the listener has too many ids");
         return nullptr;
     }
 
@@ -205,9 +211,9 @@ Id* Manager::admit(const Notice& notice, uint64_t service_id, wire::Bytes privat
     return &id;
 }
 
-void Manager::refuse(const Notice& notice, const Caller& concerned, Reason reason,
-                     const std::string& why) {
-    protocol_.refuse(notice.id, reason);
+void Manager::reject_request(const Notice& notice, const Caller& concerned, Reason reason,
+                             const std::string& why) {
+    protocol_.reject_request(notice.id, reason);
     host_.explain(concerned, abi::Blame::elsewhere,
                   fmt::format("rejected a connection request from {}: {}",
                               notice.route.destination.to_string(), why));

@@ -35,8 +35,8 @@ class Claims {
 public:
     void add(const std::string& thing, const Value& place) {
         if (const auto [first, added] = lines_.try_emplace(thing, place.line()); !added)
-            place.refuse(fmt::format("{} is already on line {}; change or remove one of them",
-                                     thing, first->second));
+            place.fail(fmt::format("{} is already on line {}; change or remove one of them", thing,
+                                   first->second));
     }
 
 private:
@@ -74,8 +74,8 @@ std::vector<wire::RoceType> read_roce(const Value& value) {
     std::set<wire::RoceType> types;
     for (const Value& type : value.list())
         if (!types.insert(static_cast<wire::RoceType>(type.choice({"v1", "v2"}))).second)
-            type.refuse(fmt::format("roce lists {} twice; remove one", quote(type.text())));
-    if (types.empty()) value.refuse(R"(roce is empty; list "v1", "v2" or both)");
+            type.fail(fmt::format("roce lists {} twice; remove one", quote(type.text())));
+    if (types.empty()) value.fail(R"(roce is empty; list "v1", "v2" or both)");
     return {types.begin(), types.end()};
 }
 
@@ -86,7 +86,7 @@ void read_attachment(const Table& table, Device& device, Claims& daemon) {
     }
     if (const auto interface = table.find("interface")) {
         if (!device.port.empty())
-            interface->refuse("a device has a port or an interface, not both; remove one");
+            interface->fail("a device has a port or an interface, not both; remove one");
         device.interface = interface->parse(parse_interface_name);
         daemon.add("interface " + quote(device.interface), *interface);
     }
@@ -101,7 +101,7 @@ void check_room(const Device& device, const Value& last_address) {
     }
     const auto require = [&](size_t count, size_t most, std::string_view things) {
         if (count > most)
-            last_address.refuse(fmt::format(
+            last_address.fail(fmt::format(
                 "this device has room for {} {}; move the rest to another device", most, things));
     };
     require(device.addresses.size(), abi::kMaxGids / device.roce.size() - 1, "addresses");
@@ -168,8 +168,8 @@ Config read_config(const toml::table& document) {
     Claims claims;
     for (const Value& device : table.list("device")) {
         if (devices.size() == abi::kMaxDevices)
-            device.refuse(fmt::format("a daemon has at most {} devices; move the rest to another",
-                                      abi::kMaxDevices));
+            device.fail(fmt::format("a daemon has at most {} devices; move the rest to another",
+                                    abi::kMaxDevices));
         devices.push_back(read_device(device, devices.size(), claims));
     }
     if (!devices.empty()) config.devices = std::move(devices);

@@ -39,38 +39,37 @@ std::string likely_fix(std::string_view key, const Section& section,
 
 }  // namespace
 
-void refuse(const toml::source_region& place, std::string_view reason) {
+void fail_at(const toml::source_region& place, std::string_view reason) {
     fail(EINVAL, "{}:{}: {}", *place.path, place.begin.line, reason);
 }
 
 std::string_view Value::text() const {
-    if (!node_->is_string()) refuse(fmt::format("{} must be one string, in quotes", key_));
+    if (!node_->is_string()) fail(fmt::format("{} must be one string, in quotes", key_));
     return node_->as_string()->get();
 }
 
 bool Value::flag() const {
-    if (!node_->is_boolean()) refuse(fmt::format("{} must be true or false, without quotes", key_));
+    if (!node_->is_boolean()) fail(fmt::format("{} must be true or false, without quotes", key_));
     return node_->as_boolean()->get();
 }
 
 int64_t Value::integer() const {
-    if (!node_->is_integer())
-        refuse(fmt::format("{} must be a whole number, without quotes", key_));
+    if (!node_->is_integer()) fail(fmt::format("{} must be a whole number, without quotes", key_));
     return node_->as_integer()->get();
 }
 
 uint32_t Value::integer(uint32_t lowest, uint32_t highest) const {
     const int64_t number = integer();
     if (number < lowest || number > highest)
-        refuse(fmt::format("{} is {}; it must be {} to {}", key_, number, lowest, highest));
+        fail(fmt::format("{} is {}; it must be {} to {}", key_, number, lowest, highest));
     return number;
 }
 
 size_t Value::choice(std::initializer_list<std::string_view> words) const {
     const auto* found = std::ranges::find(words, lower_case(node_->value_or("")));
     if (found == words.end())
-        refuse(fmt::format("{} must be \"{}\"{}", key_, join(words, "\" or \""),
-                           node_->is_string() ? ", not " + quote(text()) : ""));
+        fail(fmt::format("{} must be \"{}\"{}", key_, join(words, "\" or \""),
+                         node_->is_string() ? ", not " + quote(text()) : ""));
     return found - words.begin();
 }
 
@@ -84,17 +83,17 @@ std::vector<Value> Value::list() const {
 Table::Table(const Value& value, const Section& section, std::initializer_list<const Section*> all)
     : self_(value), title_(section.title) {
     if (!value.node().is_table())
-        value.refuse(fmt::format("expected a table; write {} on a line, and its keys ({}) below it",
-                                 title_, join(section.keys, ", ")));
+        value.fail(fmt::format("expected a table; write {} on a line, and its keys ({}) below it",
+                               title_, join(section.keys, ", ")));
     for (const auto& [written, node] : *value.node().as_table()) {
         const std::string key = lower_case(written.str());
         if (!has(section, key))
-            refuse(written.source(), fmt::format("unknown key {} in {}; {}", quote(written.str()),
-                                                 title_, likely_fix(key, section, all)));
+            fail_at(written.source(), fmt::format("unknown key {} in {}; {}", quote(written.str()),
+                                                  title_, likely_fix(key, section, all)));
         if (const auto [other, added] = values_.try_emplace(key, key, node); !added)
-            refuse(written.source(),
-                   fmt::format("{} is spelled another way on line {}; keep to one", key,
-                               other->second.line()));
+            fail_at(written.source(),
+                    fmt::format("{} is spelled another way on line {}; keep to one", key,
+                                other->second.line()));
     }
 }
 
@@ -106,7 +105,7 @@ std::optional<Value> Table::find(const std::string& key) const {
 Value Table::require(const std::string& key, std::string_view example) const {
     const auto value = find(key);
     if (!value)
-        self_.refuse(
+        self_.fail(
             fmt::format("{} has no {}; add a line like {} = {}", title_, key, key, quote(example)));
     return *value;
 }

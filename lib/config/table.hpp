@@ -15,7 +15,7 @@
 
 namespace uroce::config {
 
-[[noreturn]] void refuse(const toml::source_region& place, std::string_view reason);
+[[noreturn]] void fail_at(const toml::source_region& place, std::string_view reason);
 
 class Value {
 public:
@@ -23,7 +23,7 @@ public:
 
     const toml::node& node() const { return *node_; }
     uint32_t line() const { return node_->source().begin.line; }
-    [[noreturn]] void refuse(std::string_view why) const { config::refuse(node_->source(), why); }
+    [[noreturn]] void fail(std::string_view why) const { config::fail_at(node_->source(), why); }
 
     std::string_view text() const;
     bool flag() const;
@@ -40,7 +40,7 @@ public:
         try {
             return convert(args...);
         } catch (const Error& error) {
-            refuse(error.what());
+            fail(error.what());
         }
     }
     template <class Parser, class... Args>
@@ -60,7 +60,7 @@ struct Section {
 
 class Table {
 public:
-    // Refuses keys that `section` lacks, and looks for their right place in `all`.
+    // Fails on keys that `section` lacks, and looks for their right place in `all`.
     Table(const Value& value, const Section& section, std::initializer_list<const Section*> all);
 
     std::optional<Value> find(const std::string& key) const;

@@ -51,7 +51,7 @@ std::string folded(std::string_view word) {
 }
 
 template <class Table>
-auto& look_up(const Table& table, std::string_view word, std::string_view kind) {
+auto& find_in(const Table& table, std::string_view word, std::string_view kind) {
     std::string known;
     for (const auto& entry : table) {
         if (folded(entry.first) == folded(word)) return entry;
@@ -90,7 +90,7 @@ Duration parse_time(std::string_view text) {
     const auto [value, unit] = split_number(text);
     if (unit.empty() || !(value >= 0))
         fail(EINVAL, "{} is not a time with its unit, such as 500us or 20ms", quote(text));
-    const double nanoseconds = value * look_up(kNanoseconds, unit, "a unit of time").second;
+    const double nanoseconds = value * find_in(kNanoseconds, unit, "a unit of time").second;
     if (nanoseconds > 3600e9) fail(EINVAL, "{} is more than an hour", quote(text));
     return Duration(static_cast<int64_t>(nanoseconds));
 }
@@ -99,7 +99,7 @@ std::bitset<256> parse_opcodes(std::string_view text) {
     std::bitset<256> opcodes;
     if (!text.empty() && std::isdigit(static_cast<unsigned char>(text[0])))
         return opcodes.set(parse_integer(text, 0, 255));
-    const Kind kind = look_up(kKinds, text, "an opcode's number or name").second;
+    const Kind kind = find_in(kKinds, text, "an opcode's number or name").second;
     for (size_t code = 0; code < opcodes.size(); ++code)
         opcodes[code] = wire::kOpcodes[code].kind == kind;
     return opcodes;
@@ -108,7 +108,7 @@ std::bitset<256> parse_opcodes(std::string_view text) {
 std::string parse_verb(std::string_view text) {
     std::vector<Word<bool>> verbs;
     for (const std::string_view verb : abi::kFallibleVerbs) verbs.emplace_back(verb, true);
-    return std::string(look_up(verbs, text.substr(folded(text).starts_with("ibv-") ? 4 : 0),
+    return std::string(find_in(verbs, text.substr(folded(text).starts_with("ibv-") ? 4 : 0),
                                "a verb that can fail")
                            .first);
 }
@@ -149,7 +149,7 @@ constexpr Word<Key> kKeys[] = {
     {"device", {kFrames | kCalls | kLimits, [](Rule& r, auto v) { r.device = v; }}},
     {"time", {kFrames, [](Rule& r, auto v) { r.time = parse_time(v); }}},
     {"verb", {kCalls, [](Rule& r, auto v) { r.verb = parse_verb(v); }}},
-    {"errno", {kCalls, [](Rule& r, auto v) { r.error = look_up(kErrors, v, "an error").second; }}},
+    {"errno", {kCalls, [](Rule& r, auto v) { r.error = find_in(kErrors, v, "an error").second; }}},
 };
 // clang-format on
 
@@ -163,14 +163,14 @@ void read_setting(Rule& rule, std::string_view setting, std::vector<std::string_
                         : rule.action == Action::fail ? kCalls
                                                       : kFrames;
     if (scope == kLimits && folded(name) != "device") {
-        const abi::Capability limit = look_up(kLimitNames, name, "a limit").second;
+        const abi::Capability limit = find_in(kLimitNames, name, "a limit").second;
         rule.limits.emplace_back(limit, parse_integer(value, 0, abi::Capabilities().*limit));
         return;
     }
     std::vector<Word<Key>> keys;
     std::ranges::copy_if(kKeys, std::back_inserter(keys),
                          [&](const Word<Key>& key) { return key.second.scopes & scope; });
-    const auto [known_as, key] = look_up(keys, name, "a key of this action");
+    const auto [known_as, key] = find_in(keys, name, "a key of this action");
     if (std::ranges::count(seen, known_as)) fail(EINVAL, "{} is given twice", quote(name));
     seen.push_back(known_as);
     key.read(rule, value);
@@ -179,7 +179,7 @@ void read_setting(Rule& rule, std::string_view setting, std::vector<std::string_
 Rule read_rule(std::string_view text) {
     Rule rule{.text = std::string(text), .error = ENOMEM};
     size_t comma = text.find(',');
-    rule.action = look_up(kActions, trim(text.substr(0, comma)), "an action").second;
+    rule.action = find_in(kActions, trim(text.substr(0, comma)), "an action").second;
     std::vector<std::string_view> seen;
     while (comma != text.npos) {
         text.remove_prefix(comma + 1);

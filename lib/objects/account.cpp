@@ -10,13 +10,13 @@ Account::Claim Account::claim_descriptors(size_t amount) {
     const size_t share = ::sysconf(_SC_OPEN_MAX) / 2;
     if (descriptors_ + amount > share)
         fail(EMFILE, "this {} already takes {} of the daemon's descriptors; its share is {}",
-             party_, descriptors_, share);
+             holder_, descriptors_, share);
     return {{shared_from_this(), &descriptors_}, amount};
 }
 
 void Account::check_room(std::string_view name, size_t limit) {
     if (objects_[name] >= limit)
-        fail(ENOMEM, "this {} already has {} {}s, which is its limit", party_, limit, name);
+        fail(ENOMEM, "this {} already has {} {}s, which is its limit", holder_, limit, name);
 }
 
 std::shared_ptr<Account> Accounts::of(const ucred& peer, bool manages) {

@@ -1,5 +1,5 @@
-// What one party holds of the things that all clients share. A party is one process of a user who
-// manages the daemon, or all the processes of any other user.
+// Counts the descriptors and objects that one client holds, so that none can take them all. Each
+// process of a user who manages the daemon has an account. Any other user's processes share one.
 #pragma once
 
 #include <sys/socket.h>
@@ -13,7 +13,7 @@ namespace uroce::objects {
 
 class Account : public std::enable_shared_from_this<Account> {
 public:
-    // Counts for as long as it exists.
+    // Adds to one of the counts for as long as it exists.
     class Claim {
     public:
         Claim() = default;
@@ -36,16 +36,17 @@ public:
         size_t amount_ = 0;
     };
 
-    explicit Account(std::string_view party) : party_(party) {}
+    // `holder` is "process" or "user", for messages.
+    explicit Account(std::string_view holder) : holder_(holder) {}
 
-    // Throws if the party would have more than half of those that the daemon may open.
+    // Fails with EMFILE if the account would have more than half of what the daemon may open.
     Claim claim_descriptors(size_t amount);
-    // Throws if it has `limit` objects of this name.
+    // Fails with ENOMEM if it has `limit` objects of this name.
     void check_room(std::string_view name, size_t limit);
     Claim claim_object(std::string_view name) { return {{shared_from_this(), &objects_[name]}, 1}; }
 
 private:
-    std::string_view party_;
+    std::string_view holder_;
     size_t descriptors_ = 0;
     std::map<std::string_view, size_t> objects_;
 };

@@ -12,10 +12,10 @@ namespace {
 
 constexpr size_t kFirstChunkSize = 4 << 20;
 constexpr size_t kPageSize = 4096;
-// From here on a size class is whole pages, which go back to the system when the block does.
+// A block of this size or more is whole pages, which go back to the kernel when it is freed.
 constexpr size_t kLargeSize = 16 * kPageSize;
 
-// Four sizes for each power of two.
+// Four sizes for each power of two, so that a freed block soon fits another request.
 size_t size_class(size_t size) {
     return round_up(size, std::max(std::bit_floor(size) / 4, abi::kCacheLine));
 }

@@ -14,7 +14,7 @@ namespace uroce::objects {
 
 class Arena {
 public:
-    // Pages count only once they are touched.
+    // Address space only: a page takes memory once it is touched.
     static constexpr uint64_t kMaxSize = 64ULL << 30;
 
     // Starts out as zeroes, and must not outlive its arena.
@@ -43,7 +43,8 @@ public:
 
     explicit Arena(Account& account) : account_(account) {}
     const Chunk& chunk(uint32_t index) const;
-    // From now on blocks keep their contents, for a program that outlives its context.
+    // From now on freed blocks keep their contents. A program may still poll its queues after its
+    // context has ended.
     void freeze() { frozen_ = true; }
 
 private:

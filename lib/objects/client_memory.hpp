@@ -1,4 +1,4 @@
-// A process's memory, as one of its contexts has it.
+// How the daemon reaches the memory of a client process.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,7 @@
 
 namespace uroce::objects {
 
-// What a process's contexts have in common, since a mapping takes only one userfaultfd.
+// One for each process, shared by its contexts, since a mapping takes only one userfaultfd.
 class ClientProcess {
 public:
     ClientProcess(Services& services, abi::Token id, Account& account, dma::Userfaults events);
@@ -29,6 +29,7 @@ private:
     std::optional<EventLoop::Watch> changing_;
 };
 
+// One for each process in each context that it uses.
 class ClientMemory {
 public:
     // Takes the descriptors that abi::Process lists.

@@ -19,7 +19,7 @@ EventChannel::EventChannel(EventLoop& loop)
 bool EventChannel::post(const abi::Event& event) {
     const std::scoped_lock lock(lock_);
     if (backlog_.size() == kLongestBacklog) return false;
-    // Only a backlog allocates, so a lack of memory loses no event of a program that keeps up.
+    // Send directly if possible. That allocates nothing, so it works when memory has run out.
     if (backlog_.empty() && try_send(event)) return true;
     backlog_.push_back(event);
     if (backlog_.size() == 1) send_backlog();
@@ -36,8 +36,9 @@ void EventChannel::send_backlog() {
         if (!try_send(backlog_.front())) return room_.set_events(EPOLLOUT | EPOLLONESHOT);
 }
 
-// The unread events go round once, one at a time, so that the socket never looks empty while
-// another object's event waits.
+// Reads each unread event from the socket, and sends it again unless it is withdrawn. It takes one
+// at a time, so that the socket never looks empty while another object's event waits. `round` marks
+// those that have been seen.
 uint32_t EventChannel::withdraw(uint64_t cookie) {
     const std::scoped_lock lock(lock_);
     const auto is_withdrawn = [&](const abi::Event& event) { return event.cookie == cookie; };

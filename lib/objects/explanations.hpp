@@ -1,4 +1,5 @@
-// Why things failed, for `uroce status` and for runs that follow along. Any thread may add one.
+// Why things failed, in words, for `uroce status` and `uroce run --explain`. Any thread may add
+// one.
 #pragma once
 
 #include <sys/types.h>
@@ -41,7 +42,7 @@ public:
         std::string text;
     };
 
-    // Follows one run, for as long as it exists.
+    // Sends the explanations that concern one `uroce run` to its socket, as they come.
     class Follower {
     public:
         Follower(Explanations& all, const Viewer& viewer, uint64_t run);
@@ -61,7 +62,7 @@ public:
         Explanations& all_;
         Viewer viewer_;
         Pipe pipe_ = Pipe::for_messages();
-        // Apart, so that a flood of dropped frames cannot hide a misuse.
+        // One for each Blame, so that a flood of dropped frames cannot hide a misuse.
         RateLimit limits_[2];
         uint64_t skipped_ = 0;
         std::atomic<uint64_t> misuses_ = 0;

@@ -14,7 +14,8 @@ void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t 
     if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&
         !(access & IBV_ACCESS_LOCAL_WRITE))
         fail(EINVAL, "remote write or atomic access needs IBV_ACCESS_LOCAL_WRITE as well");
-    // Linux fails only a span of no pages, and has none to pin for device memory.
+    // As in Linux, a length of 0 fails only if it leaves no page to pin. An unaligned address still
+    // spans one, and device memory needs none.
     if (request.length == 0 && (request.device_memory || request.address % ::getpagesize() != 0))
         return;
     if (request.length == 0) fail(EINVAL, "the length is 0");

@@ -21,7 +21,7 @@ enum class Kind : uint8_t { qp, srq, mw, mr, ah, dm, cq, channel, xrcd, pd };
 struct KindInfo {
     std::string_view name;
     std::string_view plural;        // its key in the status
-    std::string_view destroy_verb;  // if a rule can make that fail
+    std::string_view destroy_verb;  // if a fault rule can make it fail
     abi::Capability limit = nullptr;
 };
 inline constexpr std::array<KindInfo, 10> kKinds{{
@@ -41,7 +41,8 @@ constexpr const KindInfo& info(Kind kind) { return kKinds[static_cast<size_t>(ki
 // The QPs that end with a context.
 using EndingQps = std::vector<std::shared_ptr<QueuePair>>;
 
-// An object holds those that it uses by shared pointer, which is what makes them busy.
+// An object holds a shared pointer to each object that it uses. While there is one, destroying
+// that object fails with EBUSY.
 class Object {
 public:
     explicit Object(Kind kind) : kind(kind) {}
@@ -50,9 +51,10 @@ public:
 
     // Throws if the program may not destroy the object yet.
     virtual void check_idle() {}
-    // Takes it out of the workers' reach, just before its end.
+    // Called just before the program destroys it. When this returns, no worker uses it.
     virtual void retire(abi::Destroy::Reply& /*reply*/) {}
-    // The same when its whole context ends, which waits for the workers once for all.
+    // Called in place of retire when the whole context ends. It only leaves the tables; the context
+    // then ends `qps` and waits for the workers, once for all objects of a kind.
     virtual void abandon(EndingQps& /*qps*/) {}
 
     const Kind kind;

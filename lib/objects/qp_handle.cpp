@@ -52,7 +52,8 @@ void QpHandle::add_send_queue(Context& context, const abi::CreateQp& request) {
     const abi::Capabilities limits = context.device.limits();
     check_at_most("max_send_wr", wanted.max_send_wr, "max_qp_wr", limits.max_qp_wr);
     check_at_most("max_send_sge", wanted.max_send_sge, "max_sge", limits.max_sge);
-    // Verbs has no other way to ask for this limit, and libfabric asks dozens of times.
+    // A program can find this limit only by trying, and libfabric tries dozens of times. So the
+    // failure is no misuse, and is explained only once.
     if (wanted.max_inline_data > limits.max_inline_data) {
         if (std::exchange(context.inline_limit_explained, true)) throw Blameless(EINVAL, "");
         throw Blameless(EINVAL, fmt::format("max_inline_data is {}, above the limit of {}",

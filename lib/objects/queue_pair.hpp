@@ -1,4 +1,4 @@
-// A QP as the control plane has it. An XRC receive QP can have handles in several contexts.
+// The control plane's side of a QP. An XRC receive QP can have handles in several contexts.
 #pragma once
 
 #include <set>
@@ -12,7 +12,7 @@ std::string_view name_of(ibv_qp_type type);
 
 class QueuePair {
 public:
-    // One handle's way to its program.
+    // Where one handle's async events and explanations go.
     struct Listener {
         EventSource* events;
         Owner owner;

@@ -13,12 +13,13 @@ namespace {
 constexpr uint32_t kSegment = 16;
 constexpr uint32_t kBlock = 64;
 constexpr uint32_t kInlineHeader = 4;
-// Every slot of ours has room for this, which spares the worker a system call.
+// Every send slot has room for this much inline data, which the worker reads with no system call.
 constexpr uint32_t kSmallPayload = 5 * abi::kCacheLine - sizeof(abi::SendWqe);
 
 uint32_t within(uint32_t size, uint64_t limit) { return std::min<uint64_t>(size, limit); }
 
-// A ConnectX keeps one slot of a CQ or an SRQ free, and so doubles a power of two.
+// A ConnectX keeps one slot of a CQ or an SRQ free, so asking for a power of two gives nearly twice
+// as many.
 uint32_t beside_a_free_slot(uint32_t asked) {
     return std::max(std::bit_ceil(asked + 1) - 1, std::bit_ceil(asked));
 }
@@ -60,7 +61,7 @@ void grant_send_queue(ibv_qp_cap& granted, const ibv_qp_cap& asked, ibv_qp_type 
 
     granted.max_inline_data =
         within(std::max(wqe - header - kInlineHeader, kSmallPayload), limits.max_inline_data);
-    // It rounds up the queue's bytes. Programs create one QP with the sizes that the last was
+    // mlx5 rounds up the queue's bytes. Programs create one QP with the sizes that the last was
     // granted, so a size that fits exactly must not grow again.
     const uint32_t asked_wr = asked.max_send_wr;
     const uint32_t fitting = std::bit_ceil(asked_wr * wqe) / wqe;
@@ -73,7 +74,7 @@ void grant_receive_queue(ibv_qp_cap& granted, const ibv_qp_cap& asked,
                          const abi::Capabilities& limits) {
     const uint32_t sges = std::bit_ceil(asked.max_recv_sge);
     granted.max_recv_sge = within(sges, limits.max_sge);
-    // Its queue is at least a block.
+    // mlx5 makes the queue at least one block long.
     if (asked.max_recv_wr > 0)
         granted.max_recv_wr =
             within(std::max(std::bit_ceil(asked.max_recv_wr), kBlock / (sges * kSegment)),

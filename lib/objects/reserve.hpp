@@ -1,4 +1,5 @@
-// Memory that is set aside, so that running out refuses new objects and stops nothing that runs.
+// Memory that is set aside, for when an allocation fails. That one then succeeds, so running
+// traffic goes on, and only new objects fail.
 #pragma once
 
 namespace uroce::objects {

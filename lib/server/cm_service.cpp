@@ -12,7 +12,8 @@ constexpr Duration kListenGrace = std::chrono::milliseconds(50);
 constexpr unsigned kMostRequestsHeld = 64;
 
 constexpr wire::Opcode kMadOpcode = wire::opcode(wire::Service::ud, wire::Operation::send_only);
-constexpr Duration kFarewellTime = std::chrono::seconds(1);
+// How long a daemon that is ending waits for the answers to its DREQs.
+constexpr Duration kDrepWait = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -54,7 +55,7 @@ abi::Empty CmService::open(Call& call, const abi::OpenCmChannel& command) {
 }
 
 abi::CmCommand::Reply CmService::execute(const Call& call, const abi::CmCommand& command) {
-    // A port is free as soon as its holder has gone, whichever news the loop takes first.
+    // A port must be free as soon as its holder has exited, even if the event loop has yet to hear.
     if (command.code == RDMA_USER_CM_CMD_BIND_IP || command.code == RDMA_USER_CM_CMD_LISTEN)
         close_abandoned();
 
@@ -93,7 +94,7 @@ void CmService::close_all() {
     while (const auto channel = pipes_.any()) close(*channel);
     // A port that closes loses the frames that it still holds.
     server_.services.loop.run_until([this] { return census().connections == 0; },
-                                    Clock::now() + kFarewellTime);
+                                    Clock::now() + kDrepWait);
 }
 
 void CmService::receive(unsigned device, const wire::Packet& packet, uint8_t gid_index) {
@@ -124,7 +125,7 @@ void CmService::deliver(unsigned device, uint8_t gid_index, const wire::Envelope
 Time CmService::tick(Time now) {
     if (manager_.next_deadline() > now) return manager_.next_deadline();
     manager_.expire(now);
-    // That may have given the devices, which have had their turn, an earlier deadline.
+    // That may have started ARP, and the devices' tickers have run already. So go round again.
     return now;
 }
 

@@ -152,7 +152,8 @@ void Server::update_sysfs() {
         services.explanations.add({}, abi::Blame::elsewhere, sysfs_.failure());
 }
 
-// Its folder cannot be listed. /proc/net/unix shows only the name that it was bound to.
+// The socket's name is the secret. So its folder cannot be listed, and it is renamed after the
+// bind, since /proc/net/unix shows the name that it was bound to.
 void Server::open_guest_socket() {
     const std::string folder = sysfs_.root() + "/guest";
     const std::string bound = folder + "/new";
@@ -212,7 +213,7 @@ bool Server::is_in_group(int socket) const {
     return std::ranges::count(groups, *options_.group) > 0;
 }
 
-// Whether one is left.
+// Returns whether a descendant of some `uroce run` is still alive.
 bool Server::watch_descendant() {
     if (!descendant_) descendant_ = find_descendant(mark_);
     if (descendant_ && !descendant_end_)

@@ -39,7 +39,7 @@ public:
     // Returns the errno with which writing Options::capture has failed, or 0.
     int flush_capture();
     abi::Hold::Reply hold(Session& session, const abi::Hold& request);
-    // Returns the listener.
+    // Stops serving, and returns the listening socket for a daemon that replaces this one.
     Fd retire(const Session& asker);
     // The folder that stands in for /sys.
     const std::string& sysfs(bool with_fresh_counters);
@@ -74,7 +74,7 @@ private:
     // One of the processes for which an on-demand daemon stays, when no session holds it.
     Fd descendant_;
     std::optional<objects::EventLoop::Watch> descendant_end_;
-    // A command may count on something that a successor would not have.
+    // A client has used this daemon's devices or folders, so another daemon cannot replace it.
     bool is_depended_on_ = false;
     bool is_serving_ = false;
     int capture_error_ = 0;

@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Its socket, its process, that one's memory and its status, and its explanations.
+// The socket, a pidfd, /proc/PID/mem, the memory status file, and a socket for explanations.
 constexpr size_t kDescriptorsPerSession = 5;
 
 // Running out of something, or asking what is supported, is no misuse.
@@ -55,7 +55,7 @@ Session::~Session() {
 void Session::enter(std::shared_ptr<objects::Context> entered, const abi::Process& process,
                     std::vector<Fd> descriptors) {
     if (context) fail(EBUSY, "this connection already has an open device");
-    // Only while we would hear of the process's end does its number surely mean that process.
+    // A PID can be reused, so copy by PID only while a pidfd would tell us of the process's end.
     const pid_t watched_pid = process_end_ ? peer.pid : 0;
     memory = std::make_shared<objects::ClientMemory>(server.services, *account,
                                                      ucred{watched_pid, peer.uid, peer.gid},
@@ -120,7 +120,8 @@ void Session::on_hang_up() {
     leave_once_memory_has_gone(1ms);
 }
 
-// Nothing tells of an exec now. One that has just happened shows as soon as no copy is under way.
+// With the socket closed, no event tells of an exec, so poll for the old address space to go. A
+// copy that is under way can keep it for a moment.
 void Session::leave_once_memory_has_gone(Duration next_look) {
     server.services.loop.after(next_look, [weak = weak_from_this(), next_look] {
         const auto session = weak.lock();

@@ -18,7 +18,7 @@ class Server;
 
 class Session : public std::enable_shared_from_this<Session> {
 public:
-    // Takes the socket, unless it throws because the party has no room for one more.
+    // Takes the socket, unless it throws because the client's account has no descriptors left.
     Session(Server& server, Fd& socket, bool manages);
     Session(const Session&) = delete;
     ~Session();
@@ -32,7 +32,7 @@ public:
     // After this, nothing touches the process's memory.
     void release_memory();
     void leave();
-    // Serves the connection now if its other end has closed.
+    // If the other end has closed, handles that now and not when the event loop gets to it.
     void reap();
     bool keeps_daemon_alive() const { return holds || context; }
 
@@ -48,7 +48,7 @@ public:
     std::optional<worker::Capture::Id> capture;
 
 private:
-    // Where the reply goes of a command that had to wait.
+    // A command that waits for a neighbor gets its reply on a socket of its own.
     struct Deferral {
         objects::Account::Claim descriptor;
         Fd socket;

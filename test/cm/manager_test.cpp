@@ -518,7 +518,7 @@ CM_TEST("a process has a limited number of ids") {
     CHECK_NOTHROW(client.create());
 }
 
-CM_TEST("too much private data is refused, and the id stays usable") {
+CM_TEST("too much private data fails, and the id stays usable") {
     listen();
     const uint32_t active = find_way(client, client.create());
     CHECK(error_of([&] { client.connect(active, {.private_data_len = 57}); }) == EINVAL);

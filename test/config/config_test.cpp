@@ -44,7 +44,7 @@ Config read(std::string_view text) {
     return config;
 }
 
-std::string refusal(std::string_view text) {
+std::string error_of(std::string_view text) {
     try {
         read(text);
         return "accepted";
@@ -108,7 +108,7 @@ TEST_CASE("the way a file is saved or typed does not change its meaning") {
     CHECK(read(replaced(kFull, from, to)) == read(kFull));
 }
 
-TEST_CASE("a refusal names the file, the line and the fix") {
+TEST_CASE("an error names the file, the line and the fix") {
     struct Case {
         const char* from;
         const char* to;
@@ -152,7 +152,7 @@ TEST_CASE("a refusal names the file, the line and the fix") {
         {"interface = \"eth0.100\"", "port = '0000:3b:00.0'", 24, "is already on line 5"},
         {"interface = \"eth0.100\"", "address = '192.0.2.1/24'", 24, "write [[device.address]]"},
     }));
-    const std::string message = refusal(replaced(kFull, c.from, c.to));
+    const std::string message = error_of(replaced(kFull, c.from, c.to));
     CAPTURE(c.to, message);
     CHECK(message.starts_with(fmt::format("a.toml:{}: ", c.line)));
     CHECK(message.find(c.words) != message.npos);
@@ -160,7 +160,7 @@ TEST_CASE("a refusal names the file, the line and the fix") {
 
 TEST_CASE("an address may repeat on another VLAN or network, but not on the switch") {
     const auto two = [](const char* second) {
-        return refusal(
+        return error_of(
             fmt::format("[[device]]\naddress = {{ip = '192.0.2.1/24'}}\n[[device]]\n{}", second));
     };
     CHECK(two("address = {ip = '192.0.2.1/24', vlan = 5}") == "accepted");
@@ -169,7 +169,7 @@ TEST_CASE("an address may repeat on another VLAN or network, but not on the swit
                Catch::Matchers::StartsWith("a.toml:4: address 192.0.2.1 is already on line 2"));
 }
 
-TEST_CASE("the first address that the tables cannot hold is refused") {
+TEST_CASE("the first address that the tables cannot hold is an error") {
     const auto [extra, room, words] = GENERATE(table<const char*, int, const char*>({
         {"# {}", 255, "room for 255 addresses; move the rest"},
         {"vlan = {}", 128, "128 VLANs"},
@@ -177,12 +177,13 @@ TEST_CASE("the first address that the tables cannot hold is refused") {
     }));
     std::string text = "[[device]]\n";
     for (int n = 1; n <= room + 1; ++n) {
-        if (n == room + 1) CHECK(refusal(text) == "accepted");
+        if (n == room + 1) CHECK(error_of(text) == "accepted");
         text += fmt::format("[[device.address]]\nip = '2001:db8::{}/64'\n{}\n", n,
                             fmt::format(fmt::runtime(extra), n));
     }
-    CHECK_THAT(refusal(text), Catch::Matchers::StartsWith(fmt::format("a.toml:{}:", 2 + 3 * room)));
-    CHECK(refusal(text).find(words) != text.npos);
+    CHECK_THAT(error_of(text),
+               Catch::Matchers::StartsWith(fmt::format("a.toml:{}:", 2 + 3 * room)));
+    CHECK(error_of(text).find(words) != text.npos);
 }
 
 TEST_CASE("any address that is written is read back") {
@@ -204,19 +205,19 @@ TEST_CASE("any address that is written is read back") {
     }
 }
 
-TEST_CASE("a damaged file is read, or refused with its place") {
+TEST_CASE("a damaged file is read, or fails with its place") {
     std::mt19937 random(2);
     for (int round = 0; round < 5000; ++round) {
         std::string text(kFull);
         text.replace(random() % text.size(), random() % 4, random() % 2,
                      random() % 4 ? kFull[random() % kFull.size()] : static_cast<char>(random()));
-        const std::string message = refusal(text);
+        const std::string message = error_of(text);
         CAPTURE(text, message);
         REQUIRE((message == "accepted" || message.starts_with("a.toml:")));
     }
 }
 
-TEST_CASE("deep nesting is refused, and strings and comments do not nest") {
+TEST_CASE("deep nesting is an error, and strings and comments do not nest") {
     const auto times = [](std::string_view text, int count) {
         std::string all;
         while (count-- > 0) all += text;
@@ -227,19 +228,19 @@ TEST_CASE("deep nesting is refused, and strings and comments do not nest") {
         GENERATE_COPY(key + " = 1", "[" + key + "]", "'a'" + times(" . \"a\"", 100000) + " = 1",
                       "a = " + times("[", 100000), "a = " + times("{a = ", 100000),
                       R"(b = {c = """\""""", d = '\', e = '''#''''', )" + key + " = 1}");
-    CHECK_THAT(refusal("# it's\n" + deep),
+    CHECK_THAT(error_of("# it's\n" + deep),
                Catch::Matchers::StartsWith("a.toml:2: this nests more than 16 deep"));
-    CHECK_THAT(refusal(times("a.b.c = 1\n", 20000)), Catch::Matchers::Contains("32768 dots"));
-    CHECK_THAT(refusal(times("[[a]]\n", 40000)), Catch::Matchers::Contains("32768 [[tables]]"));
+    CHECK_THAT(error_of(times("a.b.c = 1\n", 20000)), Catch::Matchers::Contains("32768 dots"));
+    CHECK_THAT(error_of(times("[[a]]\n", 40000)), Catch::Matchers::Contains("32768 [[tables]]"));
     const std::string noise = times("[.", 50);
-    CHECK(refusal(fmt::format("group = \"\\\"{0}\" # {0}\nfaults = []", noise)) == "accepted");
+    CHECK(error_of(fmt::format("group = \"\\\"{0}\" # {0}\nfaults = []", noise)) == "accepted");
 }
 
 TEST_CASE("a rate or size is finite") {
     const char* text = GENERATE("nan", "inf", "-inf", "1e999", "1e18", "1e9 T", "1\\u0000x");
-    CHECK_THAT(refusal(fmt::format("switch.rate = \"{}\"", text)),
+    CHECK_THAT(error_of(fmt::format("switch.rate = \"{}\"", text)),
                Catch::Matchers::Contains("is not a rate"));
-    CHECK_THAT(refusal(fmt::format("switch = {{rate = '1G', queue = \"{}\"}}", text)),
+    CHECK_THAT(error_of(fmt::format("switch = {{rate = '1G', queue = \"{}\"}}", text)),
                Catch::Matchers::Contains("is not a size"));
 }
 

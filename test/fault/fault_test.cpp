@@ -76,7 +76,7 @@ TEST_CASE("A rule's values are read in any case, base and spacing") {
     CHECK_FALSE(parse_rule("qp-error,qpn=18,nth=1").is_immediate());
 }
 
-TEST_CASE("A wrong rule is refused with the word at fault") {
+TEST_CASE("A wrong rule fails with the word at fault") {
     const auto [text, complaint] = GENERATE(table<std::string, std::string>({
         {"", R"("" is not an action)"},
         {"dorp", R"("dorp" is not an action; use one of drop, )"},

@@ -29,14 +29,14 @@ cm::Req make_request(Input& input, const cm::Route& route) {
 void act_on(Input& input, cm::IbCm& manager, cm::CommId id, Time now) {
     switch (input.below(9)) {
     case 0: return manager.accept(id, {.qpn = wire::Qpn{30 + input.below(3)}}, now);
-    case 1: return manager.confirm(id);
+    case 1: return manager.send_rtu(id);
     case 2: return manager.establish(id, now);
     case 3: return manager.reject(id, {}, now);
     case 4: return manager.disconnect(id, now);
-    case 5: return manager.answer(id, {}, now);
-    case 6: return manager.refuse(id, {});
-    case 7: return manager.forget(id);
-    default: return manager.abandon(id, now);
+    case 5: return manager.send_sidr_rep(id, {}, now);
+    case 6: return manager.reject_request(id, {});
+    case 7: return manager.drop_request(id);
+    default: return manager.destroy(id, now);
     }
 }
 
@@ -55,7 +55,7 @@ void attempt(Action action) {
         action();
     } catch (const Error& error) {
         require(error.code() == EINVAL || error.code() == EISCONN,
-                "a forbidden request is refused as such");
+                "a forbidden request fails as such");
     }
 }
 
@@ -83,14 +83,14 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         const cm::Route route = route_from(input.flag());
         const unsigned action = input.below(8);
         if (action == 0) ids.push_back(manager.connect(route, make_request(input, route), now));
-        if (action == 1) ids.push_back(manager.look_up(route, {}, now));
+        if (action == 1) ids.push_back(manager.send_sidr_req(route, {}, now));
         if (action == 2) manager.expire(now += std::chrono::seconds(input.below(100)));
         if (action == 3 || action == 4) attempt([&] { act_on(input, manager, recent(ids), now); });
         if (action > 4 && !sent.empty()) deliver(input, manager, recent(sent), now);
         collect();
     }
 
-    for (const cm::CommId id : ids) attempt([&] { manager.abandon(id, now); });
+    for (const cm::CommId id : ids) attempt([&] { manager.destroy(id, now); });
     for (size_t turns = 0; manager.next_deadline() != kNever; ++turns) {
         require(turns < 100 * ids.size(), "the timers come to an end");
         manager.expire(now = std::max(now, manager.next_deadline()));
