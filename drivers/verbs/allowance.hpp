@@ -15,7 +15,7 @@ template <class Host, class... Args>
 [[gnu::cold, gnu::noinline]] void tolerate(Host& host, fmt::format_string<Args...> format,
                                            const Args&... args) {
     const shim::SavedErrno saved_errno;
-    host.template refuse<Args...>(EINVAL, format, args...);
+    host.template fail_verb<Args...>(EINVAL, format, args...);
 }
 
 class Allowance {

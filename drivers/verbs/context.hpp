@@ -93,8 +93,8 @@ public:
 
     // Explains a failure that only this side knows of, and returns `error`.
     template <class... Args>
-    [[gnu::cold, gnu::noinline]] int refuse(int error, fmt::format_string<Args...> format,
-                                            const Args&... args) {
+    [[gnu::cold, gnu::noinline]] int fail_verb(int error, fmt::format_string<Args...> format,
+                                               const Args&... args) {
         return report(error, format, fmt::make_format_args(args...));
     }
     template <class... Args>

@@ -21,7 +21,7 @@ void end_poll(ibv_cq_ex* verbs) { ours<Cq>(verbs).batch_lock.unlock(); }
 int start_poll(ibv_cq_ex* verbs, ibv_poll_cq_attr* attributes) {
     Cq& cq = ours<Cq>(verbs);
     if (attributes && attributes->comp_mask)
-        return cq.owner->refuse(EINVAL, "ibv_start_poll: comp_mask is not 0");
+        return cq.owner->fail_verb(EINVAL, "ibv_start_poll: comp_mask is not 0");
     const auto found = [&] {
         cq.batch_lock.lock();
         if (next_poll(verbs) == 0) return true;

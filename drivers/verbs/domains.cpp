@@ -22,7 +22,8 @@ ibv_td* alloc_thread_domain(ibv_context* context, ibv_td_init_attr* attributes) 
 int dealloc_thread_domain(ibv_td* verbs) {
     auto& domain = ours<ThreadDomain>(verbs);
     if (domain.parent_domains)
-        return Context::of(verbs->context).refuse(EBUSY, "ibv_dealloc_td: a parent domain uses it");
+        return Context::of(verbs->context)
+            .fail_verb(EBUSY, "ibv_dealloc_td: a parent domain uses it");
     delete &domain;
     return 0;
 }

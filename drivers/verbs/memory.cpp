@@ -41,11 +41,11 @@ struct DeviceMemory : ibv_dm {
     int check_copy(uint64_t offset, size_t size) const {
         Context& owner = Context::of(context);
         if (offset > length || size > length - offset)
-            return owner.refuse(EFAULT, "{} bytes at {} lie outside device memory of {} bytes",
-                                size, offset, length);
+            return owner.fail_verb(EFAULT, "{} bytes at {} lie outside device memory of {} bytes",
+                                   size, offset, length);
         if ((offset | size) % sizeof(uint32_t) == 0) return 0;
-        return owner.refuse(EINVAL, "{} bytes at {} of device memory: both must be multiples of 4",
-                            size, offset);
+        return owner.fail_verb(
+            EINVAL, "{} bytes at {} of device memory: both must be multiples of 4", size, offset);
     }
 
     uint8_t* bytes = nullptr;
@@ -99,9 +99,9 @@ ibv_mr* register_region(ibv_pd* pd, abi::RegisterRegion definition) {
 int advise(ibv_pd* pd, ibv_advise_mr_advice advice, uint32_t flags, ibv_sge* list, uint32_t count) {
     Context& context = Context::of(pd->context);
     if (static_cast<uint32_t>(advice) > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
-        return context.refuse(EOPNOTSUPP, "ibv_advise_mr: the advice is unknown");
+        return context.fail_verb(EOPNOTSUPP, "ibv_advise_mr: the advice is unknown");
     if (flags & ~IBV_ADVISE_MR_FLAG_FLUSH)
-        return context.refuse(EINVAL, "ibv_advise_mr: flags {:#x} are unknown", flags);
+        return context.fail_verb(EINVAL, "ibv_advise_mr: flags {:#x} are unknown", flags);
     return status_of([&] {
         const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
         for (const ibv_sge& sge : std::span(list, count)) {

@@ -43,7 +43,7 @@ int add_receives(Context& context, ReceiveRing<Context>& ring, ibv_recv_wr*& wr,
 // See check_early_send.
 [[gnu::cold]] int check_early_receive(Qp& qp) {
     constexpr const char* kText = "ibv_post_recv: QP {} is in RESET, not yet INIT";
-    if (qp.was_reset) return qp.owner->refuse(EINVAL, kText, qp.qp_base.qp_num);
+    if (qp.was_reset) return qp.owner->fail_verb(EINVAL, kText, qp.qp_base.qp_num);
     if (!std::exchange(qp.early_receive_explained, true))
         tolerate(*qp.owner, kText, qp.qp_base.qp_num);
     return 0;
@@ -58,8 +58,8 @@ int post_receives(ibv_qp* verbs, ibv_recv_wr* wr, ibv_recv_wr** bad) {
         if (!error) error = add_receives(*qp.owner, qp.receives, wr, abi::Post::receive);
         if (qp.receives.publish_needs_doorbell()) qp.owner->ring(qp.worker, verbs->qp_num);
     } else {
-        error = qp.owner->refuse(EINVAL, "ibv_post_recv: QP {} has {}", verbs->qp_num,
-                                 verbs->srq ? "an SRQ; post to that" : "no receive queue");
+        error = qp.owner->fail_verb(EINVAL, "ibv_post_recv: QP {} has {}", verbs->qp_num,
+                                    verbs->srq ? "an SRQ; post to that" : "no receive queue");
     }
     if (error) *bad = wr;
     return error;
@@ -85,7 +85,7 @@ int check_early_send(Qp& qp) {
     if (state >= IBV_QPS_RTS) return 0;
     const char* name = std::array{"RESET", "INIT", "RTR"}[state];
     if (state == IBV_QPS_RESET && qp.was_reset)
-        return qp.owner->refuse(EINVAL, kText, qp.qp_base.qp_num, name);
+        return qp.owner->fail_verb(EINVAL, kText, qp.qp_base.qp_num, name);
     if (!std::exchange(qp.early_send_explained, true))
         tolerate(*qp.owner, kText, qp.qp_base.qp_num, name);
     return 0;

@@ -25,9 +25,9 @@ inline void finish_sends(Qp& qp) {
 // Of the request that is being built. The worker judges the handle, but knows only its own
 // device's.
 inline int set_destination(Qp& qp, ibv_ah* ah, uint32_t qpn, uint32_t qkey) {
-    if (!ah) return qp.sends.refuse(EINVAL, "a datagram has no address handle");
+    if (!ah) return qp.sends.fail_post(EINVAL, "a datagram has no address handle");
     if (ah->context->device != qp.qp_base.context->device)
-        return qp.sends.refuse(EINVAL, "the address handle belongs to another device");
+        return qp.sends.fail_post(EINVAL, "the address handle belongs to another device");
     qp.sends.wqe().datagram = {ours<Ah>(ah).key, qpn, qkey};
     return 0;
 }

@@ -9,9 +9,10 @@ template <class Step>
 void amend(ibv_qp_ex* verbs, Step step) {
     Qp& qp = ours<Qp>(verbs);
     if (qp.batch_error) return;
-    qp.batch_error = qp.sends.is_building()
-                         ? step(qp)
-                         : qp.owner->refuse(EINVAL, "an ibv_wr_set_* call came before its request");
+    qp.batch_error =
+        qp.sends.is_building()
+            ? step(qp)
+            : qp.owner->fail_verb(EINVAL, "an ibv_wr_set_* call came before its request");
 }
 
 void begin(ibv_qp_ex* verbs, ibv_wr_opcode opcode, uint32_t immediate = 0,

@@ -23,20 +23,21 @@ int query_device(ibv_context* verbs, const ibv_query_device_ex_input* input,
                  ibv_device_attr_ex* attributes, size_t size) {
     Context& context = Context::of(verbs);
     if (input && input->comp_mask)
-        return context.refuse(EINVAL, "ibv_query_device_ex: comp_mask is not 0");
+        return context.fail_verb(EINVAL, "ibv_query_device_ex: comp_mask is not 0");
     return status_of([&] { copy_sized(attributes, size, context.call(abi::QueryDevice{})); });
 }
 
 int query_port(ibv_context* verbs, uint8_t port, ibv_port_attr* attributes, size_t size) {
     Context& context = Context::of(verbs);
     if (port != 1)
-        return context.refuse(EINVAL, "ibv_query_port: port_num is {}; the only port is 1", port);
+        return context.fail_verb(EINVAL, "ibv_query_port: port_num is {}; the only port is 1",
+                                 port);
     return status_of([&] { copy_sized(attributes, size, context.call(abi::QueryPort{})); });
 }
 
 int query_clock(ibv_context* verbs, ibv_values_ex* values) {
     if (values->comp_mask & ~IBV_VALUES_MASK_RAW_CLOCK)
-        return Context::of(verbs).refuse(EINVAL, "ibv_query_rt_values_ex: comp_mask is unknown");
+        return Context::of(verbs).fail_verb(EINVAL, "ibv_query_rt_values_ex: comp_mask is unknown");
     // As on a ConnectX, the ticks are all in tv_nsec.
     values->raw_clock = {0, Clock::now().time_since_epoch().count()};
     return 0;
@@ -106,7 +107,7 @@ UROCE_VERB int ibv_query_pkey(ibv_context* context, uint8_t port, int index, __b
         *pkey = wire::kDefaultPkey;
         return 0;
     }
-    Context::of(context).refuse(EINVAL, "ibv_query_pkey: there is only index 0 of port 1");
+    Context::of(context).fail_verb(EINVAL, "ibv_query_pkey: there is only index 0 of port 1");
     return -1;
 }
 

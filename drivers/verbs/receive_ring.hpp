@@ -31,12 +31,12 @@ public:
     int add(ibv_recv_wr*& wr) {
         for (; wr; wr = wr->next) {
             if (!has_room())
-                return host_->refuse(ENOMEM, "{}: all {} slots of the queue are taken", verb(),
-                                     slots_.granted());
+                return host_->fail_verb(ENOMEM, "{}: all {} slots of the queue are taken", verb(),
+                                        slots_.granted());
             const auto count = static_cast<uint32_t>(wr->num_sge);
             if (!admits(sges_, count, "SGEs"))
-                return host_->refuse(EINVAL, "{}: num_sge is {}, above the queue's {}", verb(),
-                                     wr->num_sge, sges_.granted());
+                return host_->fail_verb(EINVAL, "{}: num_sge is {}, above the queue's {}", verb(),
+                                        wr->num_sge, sges_.granted());
             ring_.prefetch_to_write(produced_);
             auto* wqe = reinterpret_cast<abi::ReceiveWqe*>(ring_.slot(produced_++));
             *wqe = {wr->wr_id, count};

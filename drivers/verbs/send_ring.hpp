@@ -43,13 +43,13 @@ public:
     // type fails in its completion.
     int begin(uint32_t opcode, uint64_t wr_id, unsigned flags) {
         constexpr unsigned kPassedOn = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
-        if (opcode > IBV_WR_TSO) return refuse(EINVAL, "the device has no opcode {}", opcode);
+        if (opcode > IBV_WR_TSO) return fail_post(EINVAL, "the device has no opcode {}", opcode);
         const uint32_t taken = built_ - freed_.load(std::memory_order_acquire);
         if (!admits(slots_, taken + 1ULL, "outstanding requests", "max_send_wr"))
-            return refuse(ENOMEM,
-                          "all {} slots of its send queue are taken; only polling a signaled "
-                          "completion frees them",
-                          slots_.granted());
+            return fail_post(ENOMEM,
+                             "all {} slots of its send queue are taken; only polling a signaled "
+                             "completion frees them",
+                             slots_.granted());
         ring_.prefetch_to_write(built_);
         wr_id_at(built_++).store(wr_id, std::memory_order_relaxed);
         wqe() = {.opcode = static_cast<uint8_t>(opcode),
@@ -60,8 +60,8 @@ public:
 
     int set_sges(std::span<const ibv_sge> sges) {
         if (!admits(sges_, sges.size(), "SGEs", "max_send_sge"))
-            return refuse(EINVAL, "num_sge is {}, above max_send_sge {}",
-                          static_cast<int>(sges.size()), sges_.granted());
+            return fail_post(EINVAL, "num_sge is {}, above max_send_sge {}",
+                             static_cast<int>(sges.size()), sges_.granted());
         abi::SendWqe& request = wqe();
         ibv_sge* list = sges_of(request);
         uint64_t length = 0;
@@ -79,8 +79,8 @@ public:
         for (const Buffer& buffer : buffers)
             length += std::min<uint64_t>(buffer.length, UINT32_MAX);
         if (!gathers(request) || !admits(inline_bytes_, length, "inline bytes", "max_inline_data"))
-            return refuse(EINVAL, "{} bytes are inline; max_inline_data is {}", length,
-                          gathers(request) ? inline_bytes_.granted() : 0);
+            return fail_post(EINVAL, "{} bytes are inline; max_inline_data is {}", length,
+                             gathers(request) ? inline_bytes_.granted() : 0);
         auto* to = reinterpret_cast<uint8_t*>(&request + 1);
         for (const Buffer& buffer : buffers)
             to = std::copy_n(reinterpret_cast<const uint8_t*>(buffer.addr), buffer.length, to);
@@ -90,7 +90,7 @@ public:
     }
 
     int set_bind(const ibv_mw* window, uint32_t new_key, const ibv_mw_bind_info& info) {
-        if (!window) return refuse(EINVAL, "a bind has no window");
+        if (!window) return fail_post(EINVAL, "a bind has no window");
         wqe().immediate = new_key;
         wqe().bind = {info.addr,    info.length,          info.mr ? info.mr->lkey : 0,
                       window->rkey, info.mw_access_flags, window->type};
@@ -116,11 +116,11 @@ public:
     bool has_outstanding() const { return ring_ && freed() != ring_.header().produced; }
 
     template <class... Args>
-    [[gnu::cold, gnu::noinline]] int refuse(int error, fmt::format_string<Args...> format,
-                                            Args&&... args) const {
+    [[gnu::cold, gnu::noinline]] int fail_post(int error, fmt::format_string<Args...> format,
+                                               Args&&... args) const {
         std::string reason;
         status_of([&] { reason = fmt::format(format, std::forward<Args>(args)...); });
-        return host_->refuse(error, "post send to QP {}: {}", qpn_, reason);
+        return host_->fail_verb(error, "post send to QP {}: {}", qpn_, reason);
     }
 
 private:

@@ -86,9 +86,9 @@ std::optional<GroupQuery> parse_group_query(const Datagram& datagram) {
     const uint8_t* address = &bytes[dialect.group_offset];
     const Gid group = ipv4 ? Gid::from_ipv4(address) : Gid::from_bytes(address);
     // Large codes are floating-point numbers, which stand for no less than they read as integers.
-    const std::chrono::milliseconds patience(ipv4 ? bytes[1] * 100 : load16(&bytes[4]));
-    return GroupQuery{is_unspecified(group) ? std::nullopt : std::optional(group), patience,
-                      bytes.size() == dialect.legacy_size()};
+    const std::chrono::milliseconds max_response_time(ipv4 ? bytes[1] * 100 : load16(&bytes[4]));
+    return GroupQuery{is_unspecified(group) ? std::nullopt : std::optional(group),
+                      max_response_time, bytes.size() == dialect.legacy_size()};
 }
 
 void send_group_reports(const Link& link, const GidEntry& from,

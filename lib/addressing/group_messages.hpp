@@ -11,8 +11,8 @@ namespace uroce::addressing {
 
 struct GroupQuery {
     std::optional<wire::Gid> group;  // every group if unset
-    Duration patience{};             // the querier waits at least this long
-    bool legacy = false;             // IGMPv2 or MLDv1
+    Duration max_response_time{};
+    bool legacy = false;  // IGMPv2 or MLDv1
 };
 
 // The values are those of a group record with no sources.

@@ -65,7 +65,7 @@ bool Groups::receive(const Datagram& datagram, Time now) {
             reporter.pending.emplace(group, GroupNews::member);
     // The MAC spreads the answers of a link's hosts over time.
     const Duration delay =
-        std::min(query->patience / 2, kLongestAnswerDelay) * from->mac.bytes.back() / 256;
+        std::min(query->max_response_time / 2, kLongestAnswerDelay) * from->mac.bytes.back() / 256;
     if (!reporter.pending.empty()) reporter.deadline = std::min(reporter.deadline, now + delay);
     return true;
 }

@@ -263,14 +263,14 @@ void Sysfs::write(const std::string& path, const File& file) const {
 
 void Sysfs::replace(const std::string& path, const File& file) const {
     const std::string action = "write " + path;
-    const std::string draft = root_ + "/draft";
+    const std::string temporary = root_ + "/temporary";
     make_folders(fs::path(path).parent_path());
-    ::unlink(draft.c_str());
+    ::unlink(temporary.c_str());
     if (file.is_link)
-        check(::symlink(file.content.c_str(), draft.c_str()), action);
+        check(::symlink(file.content.c_str(), temporary.c_str()), action);
     else
-        write_content(draft, O_CREAT, file.content, action);
-    check(::rename(draft.c_str(), path.c_str()), action);
+        write_content(temporary, O_CREAT, file.content, action);
+    check(::rename(temporary.c_str(), path.c_str()), action);
 }
 
 // Frees one block, if one is left.

@@ -40,7 +40,7 @@ struct DeviceTables {
 
 // A receive completion whose DMA write is outstanding, and may yet fail.
 struct PendingReceive {
-    const void* receiver;
+    const void* cursor;  // the ReceiveCursor that made it
     CompletionQueue* queue;
     abi::Cqe* entry;
 };

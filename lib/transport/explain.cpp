@@ -132,8 +132,8 @@ string why_dropped(const QpContext& qp, Counter reason, const wire::Packet& pack
     }
 }
 
-string why_refused(const QpContext& qp, Verdict verdict, const wire::Packet& packet,
-                   const RemoteAccess& message, const ReceiveCursor& receives) {
+string why_not_executed(const QpContext& qp, Verdict verdict, const wire::Packet& packet,
+                        const RemoteAccess& message, const ReceiveCursor& receives) {
     const wire::Headers& headers = packet.headers;
     const wire::OpcodeInfo& info = wire::describe(headers.opcode);
     RemoteAccess access = message;
@@ -318,8 +318,8 @@ void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expect
              expected.value());
 }
 
-void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
-             const RemoteAccess& message, const ReceiveCursor& receives) {
+void not_executed(QpContext& qp, Verdict verdict, const wire::Packet& packet,
+                  const RemoteAccess& message, const ReceiveCursor& receives) {
     const bool own_fault =
         verdict == Verdict::receive_unreachable ||
         (verdict == Verdict::receive_too_short && qp.service != wire::Service::ud);
@@ -328,7 +328,7 @@ void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
     if (!is_final && !may_repeat(qp, verdict, qp.is_reliable())) return;
     TELL(qp, own_fault ? Blame::program : Blame::elsewhere, "{} {}: {}",
          qp.is_reliable() || completes ? "refused" : "dropped", describe(packet),
-         why_refused(qp, verdict, packet, message, receives));
+         why_not_executed(qp, verdict, packet, message, receives));
 }
 
 void revoked_read(QpContext& qp, const RemoteAccess& read, PdId pd) {

@@ -62,8 +62,8 @@ UROCE_COLD void rnr_retries_exceeded(QpContext& qp, const Request& request);
 
 // The responder.
 UROCE_COLD void out_of_sequence(QpContext& qp, const wire::Packet& packet, wire::Psn expected);
-UROCE_COLD void refused(QpContext& qp, Verdict verdict, const wire::Packet& packet,
-                        const RemoteAccess& message, const ReceiveCursor& receives);
+UROCE_COLD void not_executed(QpContext& qp, Verdict verdict, const wire::Packet& packet,
+                             const RemoteAccess& message, const ReceiveCursor& receives);
 UROCE_COLD void revoked_read(QpContext& qp, const RemoteAccess& read, PdId pd);
 UROCE_COLD void unmapped_target(QpContext& qp, wire::Psn psn, bool in_receive);
 

@@ -184,8 +184,8 @@ bool Qp::follows_path(const wire::Packet& packet) {
 bool Qp::transmit(unsigned quantum) {
     if (context_.pacer.is_active()) [[unlikely]]
         return transmit_paced(quantum);
-    const bool replies_remain = responder_.transmit(quantum);
-    return requester_.transmit(quantum) || replies_remain;
+    const bool responses_remain = responder_.transmit(quantum);
+    return requester_.transmit(quantum) || responses_remain;
 }
 
 bool Qp::transmit_paced(unsigned quantum) {

@@ -146,27 +146,28 @@ ibv_qp_state check_modify(uint32_t qpn, ibv_qp_type type, ibv_qp_state current,
     if ((mask & IBV_QP_STATE) && state > IBV_QPS_ERR)
         fail_naming_call(EINVAL, "modify QP {}: {} is not a state", qpn, state);
     const ibv_qp_state next = mask & IBV_QP_STATE ? attributes.qp_state : current;
-    const auto refuse = [&](const std::string& reason) {
+    const auto fail_modify = [&](const std::string& reason) {
         fail_naming_call(EINVAL, "modify QP {} {} to {}: {}", qpn, name_of(current), name_of(next),
                          reason);
     };
 
     const std::optional<Transition> transition = find_transition(current, next);
-    if (!transition) refuse("there is no such transition");
+    if (!transition) fail_modify("there is no such transition");
     const uint32_t required = transition->required.of(type);
-    if (const uint32_t missing = required & ~mask) refuse(name_of_first(missing) + " is missing");
+    if (const uint32_t missing = required & ~mask)
+        fail_modify(name_of_first(missing) + " is missing");
     if (const uint32_t extra = mask & ~(IBV_QP_STATE | required | transition->optional.of(type)))
-        refuse(name_of_first(extra) + " is not allowed");
+        fail_modify(name_of_first(extra) + " is not allowed");
 
     for (const Attribute& attribute : kAttributes) {
         const uint32_t value = number_at(attributes, attribute.offset, attribute.size);
         if ((mask & attribute.bit) && (value < attribute.lowest || value > attribute.highest))
-            refuse(fmt::format("{} is {}, outside {} to {}", attribute.name, value,
-                               attribute.lowest, attribute.highest));
+            fail_modify(fmt::format("{} is {}, outside {} to {}", attribute.name, value,
+                                    attribute.lowest, attribute.highest));
     }
     if ((mask & IBV_QP_PATH_MTU) && attributes.path_mtu > active_mtu.code())
-        refuse(fmt::format("path MTU {} is above the port's active MTU {}",
-                           wire::Mtu(attributes.path_mtu).bytes(), active_mtu.bytes()));
+        fail_modify(fmt::format("path MTU {} is above the port's active MTU {}",
+                                wire::Mtu(attributes.path_mtu).bytes(), active_mtu.bytes()));
     return next;
 }
 

@@ -101,7 +101,7 @@ void ReceiveCursor::fail(ibv_wc_status status) {
 void ReceiveCursor::fail_from(uint16_t position, ibv_wc_status status) {
     Environment& env = qp_.env;
     for (const PendingReceive& pending : std::span(env.pending_receives).subspan(position)) {
-        if (pending.receiver != this) continue;
+        if (pending.cursor != this) continue;
         ++env.counters[Counter::resp_cqe_error];
         env.completions.revise(*pending.queue, *pending.entry,
                                std::exchange(status, IBV_WC_WR_FLUSH_ERR));

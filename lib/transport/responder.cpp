@@ -244,7 +244,7 @@ ResponderResource* Responder::add_resource(const wire::Headers& headers, Kind ki
 
 void Responder::count_drop(Verdict verdict, const Arrival& arrival) {
     ++qp_.counters.dropped_pkts;
-    explain::refused(qp_, verdict, arrival.packet, message_, receives_);
+    explain::not_executed(qp_, verdict, arrival.packet, message_, receives_);
 }
 
 // Ends the connection at the expected PSN. The program hears of it through the receive that was

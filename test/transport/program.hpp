@@ -13,7 +13,7 @@ namespace uroce::test {
 // Stands in for the library's Context.
 struct Host {
     template <class... Args>
-    int refuse(int error, fmt::format_string<Args...> format, const Args&... args) {
+    int fail_verb(int error, fmt::format_string<Args...> format, const Args&... args) {
         fail(error, "{}", fmt::vformat(format, fmt::make_format_args(args...)));
     }
     static void scatter(const abi::Cqe& entry) {
