@@ -82,7 +82,7 @@ void QpHandle::add_receive_queue(Context& context, const abi::CreateQp& request)
 }
 
 abi::CreateQp::Reply QpHandle::describe() const {
-    return {handle,   pair_->qp.number,   pair_->qp.worker,
+    return {handle,   pair_->qp.number,   pair_->qp.engine,
             granted_, send_queue_.layout, receive_queue_.layout};
 }
 

@@ -30,7 +30,7 @@ QueuePair::QueuePair(Device& device, unsigned worker, transport::QpSetup setup,
 QueuePair::~QueuePair() {
     if (!stopped_) stop(std::array{this});
     device.services.faults.forget(connection_);
-    --device.qps_on_worker[qp.worker];
+    --device.qps_on_worker[qp.engine];
     device.qps.erase(qp.number);
 }
 
@@ -59,7 +59,7 @@ void QueuePair::stop(std::span<QueuePair* const> qps) {
     for (worker::Worker& worker : device.services.workers)
         device.on_worker(worker.index, [&](transport::Engine& engine) {
             for (QueuePair* pair : qps)
-                if (pair->qp.worker == worker.index) engine.remove(pair->qp);
+                if (pair->qp.engine == worker.index) engine.remove(pair->qp);
         });
 }
 
@@ -80,11 +80,11 @@ void QueuePair::explain(abi::Blame blame, const std::string& text) const {
 }
 
 void QueuePair::add_listener(const Listener& listener) {
-    device.on_worker(qp.worker, [&](transport::Engine&) { listeners_.push_back(listener); });
+    device.on_worker(qp.engine, [&](transport::Engine&) { listeners_.push_back(listener); });
 }
 
 void QueuePair::remove_listener(const EventSource& events) {
-    device.on_worker(qp.worker, [&](transport::Engine&) {
+    device.on_worker(qp.engine, [&](transport::Engine&) {
         std::erase_if(listeners_, [&](const Listener& each) { return each.events == &events; });
     });
 }
@@ -107,7 +107,7 @@ abi::ModifyQp::Reply QueuePair::modify(ibv_qp_attr attributes, uint32_t mask) {
     if (mask & IBV_QP_AV) change.path = resolve(attributes.ah_attr, peer);
     if (mask & IBV_QP_ALT_PATH) change.alternate_path = resolve(attributes.alt_ah_attr, peer);
     abi::ModifyQp::Reply progress{};
-    device.on_worker(qp.worker, [&](transport::Engine& engine) {
+    device.on_worker(qp.engine, [&](transport::Engine& engine) {
         engine.modify(qp, change);
         progress = qp.progress();
     });
@@ -151,13 +151,13 @@ void QueuePair::note_connection(const transport::Modification& change) {
 
 ibv_qp_attr QueuePair::query() {
     ibv_qp_attr attributes{};
-    device.on_worker(qp.worker,
+    device.on_worker(qp.engine,
                      [&](transport::Engine&) { attributes = transport::Engine::query(qp); });
     return attributes;
 }
 
 void QueuePair::force_error(const std::string& rule) {
-    device.on_worker(qp.worker, [&](transport::Engine& engine) {
+    device.on_worker(qp.engine, [&](transport::Engine& engine) {
         if (qp.state() == IBV_QPS_RESET || qp.state() == IBV_QPS_ERR) return;
         explain(abi::Blame::elsewhere,
                 fmt::format("QP {} was put in the error state by fault rule {}", qp.number,

@@ -44,7 +44,7 @@ abi::CreateSrq::Reply Srq::modify(uint32_t mask, const ibv_srq_attr& wanted) {
         limit = mask & IBV_SRQ_LIMIT ? wanted.srq_limit : queue_.limit;
         check_at_most("srq_limit", limit, "max_wr", size);
         if (mask & IBV_SRQ_MAX_WR) {
-            check_at_most("the number posted", queue_.waiting(), "the new max_wr", wanted.max_wr);
+            check_at_most("the number posted", queue_.posted(), "the new max_wr", wanted.max_wr);
             queue_.move_to(resized.view());
             std::swap(ring_, resized);
         }

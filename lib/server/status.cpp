@@ -51,7 +51,7 @@ Json qps_of(objects::Device& device, const objects::Viewer& viewer) {
     for (unsigned worker = 0; worker < device.qps_on_worker.size(); ++worker)
         device.on_worker(worker, [&](transport::Engine&) {
             for (const auto& [number, pair] : device.qps)
-                if (pair->qp.worker == worker && viewer.may_see(pair->owner()))
+                if (pair->qp.engine == worker && viewer.may_see(pair->owner()))
                     qps.emplace_back(pair, pair->qp.counters());
         });
     std::ranges::stable_sort(qps, std::greater(), [](const auto& entry) {
@@ -72,7 +72,7 @@ Json qps_of(objects::Device& device, const objects::Viewer& viewer) {
                         {"peer_qpn", connection ? Json(connection->peer_qpn) : Json()},
                         {"pid", pid},
                         {"process", names[pid]},
-                        {"worker", pair->qp.worker},
+                        {"worker", pair->qp.engine},
                         {"sent_pkts", counters.sent_pkts},
                         {"sent_bytes", counters.sent_bytes},
                         {"rcvd_pkts", counters.rcvd_pkts},

@@ -42,10 +42,10 @@ void CompletionQueue::move_to(unsigned engine, abi::Ring ring, Depth depth) {
 void CompletionQueue::notify_of_unpolled(unsigned engine) {
     if (!notify_ || header_.armed.load() == abi::Armed::no) return;
     const Ring& cq_ring = rings_[engine];
-    const uint32_t waiting =
+    const uint32_t fresh =
         std::min(unpolled(engine), cq_ring.produced - cq_ring.ring.header().notified);
-    if (waiting > 0)
-        notify_if_armed(cq_ring, cq_ring.produced - cq_ring.solicited_end < waiting,
+    if (fresh > 0)
+        notify_if_armed(cq_ring, cq_ring.produced - cq_ring.solicited_end < fresh,
                         cq_ring.produced);
 }
 
@@ -95,7 +95,8 @@ void CompletionQueue::notify_if_armed(const Ring& cq_ring, bool solicited, uint3
     notify_();
 }
 
-abi::Cqe* CompletionBatch::add(CompletionQueue& queue, const abi::Cqe& completion, bool solicited) {
+abi::Cqe* CompletionWriter::add(CompletionQueue& queue, const abi::Cqe& completion,
+                                bool solicited) {
     CompletionQueue::Ring& cq_ring = queue.rings_[engine_];
     abi::Cqe* entry = queue.claim(cq_ring);
     if (!entry) return nullptr;
@@ -109,13 +110,13 @@ abi::Cqe* CompletionBatch::add(CompletionQueue& queue, const abi::Cqe& completio
     return entry;
 }
 
-void CompletionBatch::revise(CompletionQueue& queue, abi::Cqe& entry, ibv_wc_status status) const {
+void CompletionWriter::revise(CompletionQueue& queue, abi::Cqe& entry, ibv_wc_status status) const {
     entry.status = status;
     entry.flags = 0;
     queue.rings_[engine_].solicit();
 }
 
-void CompletionBatch::publish() {
+void CompletionWriter::publish() {
     for (; unpublished_; unpublished_ = unpublished_->next_unpublished)
         unpublished_->queue->publish(*unpublished_);
 }

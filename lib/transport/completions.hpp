@@ -36,7 +36,7 @@ public:
     void notify_of_unpolled(unsigned engine);
 
 private:
-    friend class CompletionBatch;
+    friend class CompletionWriter;
 
     struct alignas(abi::kCacheLine) Ring {
         CompletionQueue* queue = nullptr;
@@ -70,9 +70,9 @@ private:
 };
 
 // One engine's new completions. They become visible at publish, once their DMA writes are done.
-class CompletionBatch {
+class CompletionWriter {
 public:
-    explicit CompletionBatch(unsigned engine) : engine_(engine) {}
+    explicit CompletionWriter(unsigned engine) : engine_(engine) {}
 
     // Returns the entry, or null if the queue has overrun.
     abi::Cqe* add(CompletionQueue& queue, const abi::Cqe& completion, bool solicited);

@@ -5,7 +5,7 @@
 
 namespace uroce::transport {
 
-Engine::Engine(const DeviceTables& tables, unsigned index, FrameBatch::Allocate allocate)
+Engine::Engine(const DeviceTables& tables, unsigned index, BuiltFrames::Allocate allocate)
     : env_(tables, index, std::move(allocate)) {
     env_.pending_receives.reserve(kMostPendingReceives);
 }

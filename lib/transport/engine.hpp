@@ -15,7 +15,7 @@ namespace uroce::transport {
 class Engine {
 public:
     // A device's engines are numbered, and each has its own ring in every CQ.
-    Engine(const DeviceTables& tables, unsigned index, FrameBatch::Allocate allocate);
+    Engine(const DeviceTables& tables, unsigned index, BuiltFrames::Allocate allocate);
 
     Environment& environment() { return env_; }
     void set_time(Time now) { env_.now = now; }
@@ -38,7 +38,7 @@ public:
     // Both queues must have been run. It may add ACKs to frames().
     void on_copies_done();
     // Ready to leave once the copies are done and each has its ICRC.
-    FrameBatch& frames() { return env_.frames; }
+    BuiltFrames& frames() { return env_.frames; }
 
     bool has_ready() const { return first_ready_ || !env_.owed_acknowledgements.empty(); }
     // Whether a send queue holds requests that have not been started.

@@ -9,9 +9,9 @@
 #include "base/slot_table.hpp"
 #include "base/time.hpp"
 #include "dma/queue.hpp"
+#include "transport/built_frames.hpp"
 #include "transport/completions.hpp"
 #include "transport/counters.hpp"
-#include "transport/frame_batch.hpp"
 #include "transport/keys.hpp"
 #include "transport/receive_queue.hpp"
 
@@ -53,7 +53,7 @@ struct OwedAcknowledgement {
 
 // What the QPs of one engine share.
 struct Environment {
-    Environment(const DeviceTables& tables, unsigned engine, FrameBatch::Allocate allocate)
+    Environment(const DeviceTables& tables, unsigned engine, BuiltFrames::Allocate allocate)
         : tables(tables), frames(std::move(allocate)), completions(engine) {}
 
     const DeviceTables& tables;
@@ -61,8 +61,8 @@ struct Environment {
     // From programs' memory into frames, and the other way. Atomics count as writes.
     dma::Queue dma_reads;
     dma::Queue dma_writes;
-    FrameBatch frames;
-    CompletionBatch completions;
+    BuiltFrames frames;
+    CompletionWriter completions;
     std::vector<PendingReceive> pending_receives;
     std::vector<OwedAcknowledgement> owed_acknowledgements;
     Counters counters;

@@ -43,9 +43,9 @@ void QpContext::migrate() {
     setup.raise(IBV_EVENT_PATH_MIG);
 }
 
-Qp::Qp(Environment& env, unsigned worker, QpSetup setup)
+Qp::Qp(Environment& env, unsigned engine, QpSetup setup)
     : number(setup.number),
-      worker(worker),
+      engine(engine),
       context_(env, std::move(setup)),
       requester_(context_),
       responder_(context_) {
@@ -121,7 +121,7 @@ abi::ModifyQp::Reply Qp::progress() {
 
 void Qp::notify_of_unpolled() {
     for (CompletionQueue* queue : {context_.setup.send_cq, responder_.receives().cq()})
-        if (queue) queue->notify_of_unpolled(worker);
+        if (queue) queue->notify_of_unpolled(engine);
 }
 
 void Qp::receive(const wire::Packet& packet, uint8_t gid_index) {
@@ -218,7 +218,7 @@ bool Qp::request_doorbell() {
     // Now receives need us too, to flush them.
     ReceiveQueue& receives = responder_.receives().own_queue();
     if (receives.ring()) receives.ring().header().doorbell_wanted = 1;
-    return !sends.has_new() && receives.waiting() == 0;
+    return !sends.has_new() && receives.posted() == 0;
 }
 
 }  // namespace uroce::transport

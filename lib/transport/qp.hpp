@@ -21,16 +21,16 @@ struct Modification {
 // Belongs to one Engine, and is used only through it.
 class Qp {
 public:
-    Qp(Environment& env, unsigned worker, QpSetup setup);
+    Qp(Environment& env, unsigned engine, QpSetup setup);
 
     ibv_qp_type type() const { return context_.setup.type; }
     ibv_qp_state state() const { return context_.state(); }
-    // To be read on the QP's worker.
+    // Only while its engine is not running.
     const QpCounters& counters() const { return context_.counters; }
     abi::ModifyQp::Reply progress();
 
     const uint32_t number;
-    const unsigned worker;
+    const unsigned engine;  // its index among the device's
 
 private:
     friend class Engine;

@@ -50,7 +50,7 @@ public:
                 .psn = psn};
     }
 
-    // Adds a frame to the batch, and returns where its payload goes.
+    // Builds a frame, and returns where its payload goes.
     wire::MutableBytes send(const addressing::Path& along, const wire::Headers& headers,
                             size_t payload_size, const void* sender) {
         const wire::OutgoingFrame& outgoing =

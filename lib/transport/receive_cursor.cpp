@@ -111,7 +111,7 @@ void ReceiveCursor::fail_from(uint16_t position, ibv_wc_status status) {
 
 void ReceiveCursor::flush() {
     fail(IBV_WC_WR_FLUSH_ERR);
-    for (uint32_t left = own_queue_.waiting(); left > 0; --left) {
+    for (uint32_t left = own_queue_.posted(); left > 0; --left) {
         holding_ = own_queue_.take(request_);
         fail(IBV_WC_WR_FLUSH_ERR);
     }

@@ -5,7 +5,7 @@
 
 namespace uroce::transport {
 
-uint32_t ReceiveQueue::waiting() {
+uint32_t ReceiveQueue::posted() {
     if (!ring_) return 0;
     const uint32_t produced = ring_.header().produced.load();
     // An index that no honest program could have written posts nothing.
@@ -15,7 +15,7 @@ uint32_t ReceiveQueue::waiting() {
 }
 
 bool ReceiveQueue::take(ReceiveRequest& request) {
-    if (consumed_ == produced_ && waiting() == 0) return false;
+    if (consumed_ == produced_ && posted() == 0) return false;
 
     ring_.prefetch_to_read(consumed_ + 1, produced_);
     const uint8_t* slot = ring_.slot(consumed_);
@@ -26,7 +26,7 @@ bool ReceiveQueue::take(ReceiveRequest& request) {
         copy_out(request.sges[i], slot + sizeof request.wqe + i * sizeof(ibv_sge));
     ring_.header().consumed.store(++consumed_, std::memory_order_release);
 
-    if (produced_ - consumed_ < limit && waiting() < limit) {
+    if (produced_ - consumed_ < limit && posted() < limit) {
         limit = 0;
         raise(IBV_EVENT_SRQ_LIMIT_REACHED);
     }
@@ -34,7 +34,7 @@ bool ReceiveQueue::take(ReceiveRequest& request) {
 }
 
 void ReceiveQueue::move_to(abi::Ring ring) {
-    waiting();
+    posted();
     for (uint32_t index = consumed_; index != produced_; ++index)
         std::memcpy(ring.slot(index), ring_.slot(index), ring.stride());
     ring.header().consumed = consumed_;

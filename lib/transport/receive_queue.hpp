@@ -27,7 +27,7 @@ public:
     ReceiveQueue(abi::Ring ring, PdId pd) : pd(pd), ring_(ring) {}
 
     bool take(ReceiveRequest& request);
-    uint32_t waiting();
+    uint32_t posted();
     void move_to(abi::Ring ring);
     // Skips all that has been posted.
     void reset();

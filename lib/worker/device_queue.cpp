@@ -25,9 +25,9 @@ DeviceQueue::DeviceQueue(Nic& nic, Worker& worker)
       }) {}
 
 DeviceQueue::~DeviceQueue() {
-    transport::FrameBatch& batch = engine_.frames();
-    for (const auto& frame : batch.frames()) free_frame(static_cast<rte_mbuf*>(frame.handle));
-    for (const auto& spare : batch.take_spares()) free_frame(static_cast<rte_mbuf*>(spare.handle));
+    transport::BuiltFrames& frames = engine_.frames();
+    for (const auto& frame : frames.frames()) free_frame(static_cast<rte_mbuf*>(frame.handle));
+    for (const auto& spare : frames.take_spares()) free_frame(static_cast<rte_mbuf*>(spare.handle));
 }
 
 void DeviceQueue::begin_turn(Time now) {
@@ -45,7 +45,7 @@ bool DeviceQueue::end_turn() {
 
 void DeviceQueue::ring(uint32_t qp_index) {
     transport::Qp* qp = nic_.tables.qps.at_index(qp_index);
-    if (qp && qp->worker == worker_.index) engine_.ring(*qp);
+    if (qp && qp->engine == worker_.index) engine_.ring(*qp);
 }
 
 bool DeviceQueue::has_work() {
@@ -63,8 +63,16 @@ void DeviceQueue::set_members(const wire::Gid& group, GroupMembers members) {
 
 void DeviceQueue::send(wire::Bytes frame, uint64_t target) {
     engine_.set_time(Clock::now());
-    if (rte_mbuf* copy = nic_.pool.copy(frame)) return emit(copy, target);
-    ++counters()[Counter::tx_drop_overload];
+    rte_mbuf* copy = nic_.pool.copy(frame);
+    if (!copy) return void(++counters()[Counter::tx_drop_overload]);
+    const bool had_none = arrived_.size() == 0;
+    emit(copy, target);
+    // A frame for this device's own control plane names no QP, so the worker need not wake for it.
+    if (had_none && arrived_.size() == 1) {
+        receive_arrived(0);
+        complete();
+        if (std::exchange(control_to_wake_, false)) nic_.wake_control();
+    }
 }
 
 void DeviceQueue::build_frames(size_t most_waiting) {
@@ -74,8 +82,8 @@ void DeviceQueue::build_frames(size_t most_waiting) {
 }
 
 // While the pool is empty the engine has nowhere to build, and waits.
-size_t DeviceQueue::allocate(std::span<transport::FrameBatch::Buffer> buffers) {
-    std::array<rte_mbuf*, transport::FrameBatch::kMostSpares> frames;
+size_t DeviceQueue::allocate(std::span<transport::BuiltFrames::Buffer> buffers) {
+    std::array<rte_mbuf*, transport::BuiltFrames::kMostSpares> frames;
     if (!nic_.pool.allocate(frames)) {
         ++counters()[Counter::tx_waits_for_buffers];
         return 0;
@@ -113,16 +121,16 @@ void DeviceQueue::complete() {
 }
 
 void DeviceQueue::send_frames() {
-    transport::FrameBatch& batch = engine_.frames();
-    if (batch.size() == 0) return;
-    append_icrcs(batch.size());
-    for (const transport::FrameBatch::Frame& built : batch.frames()) {
+    transport::BuiltFrames& frames = engine_.frames();
+    if (frames.size() == 0) return;
+    append_icrcs(frames.size());
+    for (const transport::BuiltFrames::Frame& built : frames.frames()) {
         auto* frame = static_cast<rte_mbuf*>(built.handle);
         frame->pkt_len = frame->data_len = built.outgoing.frame.size();
         is_from_outside(frame) = false;
         built.withdrawn ? free_frame(frame) : emit(frame, built.target);
     }
-    batch.clear();
+    frames.clear();
     frames_built_ = icrcs_appended_ = 0;
     has_worked_ = true;
     if (nic_.capture.is_on()) nic_.capture.flush();

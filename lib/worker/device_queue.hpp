@@ -77,13 +77,15 @@ public:
     void set_members(const wire::Gid& group, GroupMembers members);
 
 private:
-    static constexpr size_t kMostReceived = transport::FrameBatch::kCapacity;
-    // The rest of a batch is left for ACKs.
+    static constexpr size_t kMostReceived = transport::BuiltFrames::kCapacity;
+    // The rest of the engine's frames are left for ACKs.
     static constexpr size_t kMostBuilt = 192;
 
     enum class Outcome : uint8_t { finished, given_away, blocked };
 
     // Receiving, in device_queue_receive.cpp.
+    // Takes and returns the number of frames that this turn has received.
+    size_t receive_arrived(size_t taken);
     void arrive(rte_mbuf* frame);
     void enqueue(rte_mbuf* frame);
     Outcome dispatch(rte_mbuf* frame, bool handed_over);
@@ -100,7 +102,7 @@ private:
     [[gnu::cold]] Outcome drop(transport::Counter reason, rte_mbuf* frame);
 
     // Sending, in device_queue.cpp.
-    size_t allocate(std::span<transport::FrameBatch::Buffer> buffers);
+    size_t allocate(std::span<transport::BuiltFrames::Buffer> buffers);
     void finish_copies();
     void append_icrcs(size_t end);
     void emit(rte_mbuf* frame, uint64_t target);

@@ -47,10 +47,13 @@ void DeviceQueue::check_icrcs() {
 }
 
 void DeviceQueue::receive() {
-    size_t taken = nic_.queues.size() > 1 ? inbox_.pop({received_.data(), kBurst}) : 0;
+    const size_t taken = nic_.queues.size() > 1 ? inbox_.pop({received_.data(), kBurst}) : 0;
     for (rte_mbuf* frame : std::span(received_).first(taken))
         if (dispatch(frame, true) != Outcome::given_away) received_[received_count_++] = frame;
+    has_worked_ |= receive_arrived(taken) > 0;
+}
 
+size_t DeviceQueue::receive_arrived(size_t taken) {
     for (; taken < kMostReceived && arrived_.size() > 0; ++taken) {
         constexpr size_t kLookahead = 4;
         if (arrived_.size() > kLookahead) __builtin_prefetch(bytes_of(arrived_[kLookahead]).data());
@@ -63,7 +66,7 @@ void DeviceQueue::receive() {
         bytes_arrived_ -= size;
         icrcs_checked_ -= icrcs_checked_ > 0;
     }
-    has_worked_ |= taken > 0;
+    return taken;
 }
 
 void DeviceQueue::read_port() {
@@ -109,8 +112,8 @@ DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, bool handed_over) {
 
     const wire::Qpn qpn = packet.headers.destination_qp;
     transport::Qp* qp = nic_.tables.qps.find(value(qpn));
-    if (qp && qp->worker != worker_.index)
-        return hand_over(qp->worker, &DeviceQueue::inbox_, frame) ? Outcome::given_away
+    if (qp && qp->engine != worker_.index)
+        return hand_over(qp->engine, &DeviceQueue::inbox_, frame) ? Outcome::given_away
                                                                   : Outcome::blocked;
     if (!accept(frame, packet, handed_over)) return Outcome::finished;
     if (!qp)
@@ -142,11 +145,11 @@ DeviceQueue::Outcome DeviceQueue::dispatch_multicast(rte_mbuf* frame, const wire
 
     uint32_t served = handed_over ? UINT32_MAX : 0;
     for (transport::Qp* qp : *group->second) {
-        if (qp->worker == worker_.index) {
+        if (qp->engine == worker_.index) {
             deliver(*qp, packet, gid_index);
-        } else if (!(std::exchange(served, served | 1U << qp->worker) >> qp->worker & 1)) {
+        } else if (!(std::exchange(served, served | 1U << qp->engine) >> qp->engine & 1)) {
             rte_mbuf* copy = nic_.pool.copy(bytes_of(frame));
-            if (copy && !hand_over(qp->worker, &DeviceQueue::inbox_, copy))
+            if (copy && !hand_over(qp->engine, &DeviceQueue::inbox_, copy))
                 discard(Counter::rx_drop_overload, copy);
         }
     }

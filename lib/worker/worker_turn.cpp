@@ -71,7 +71,7 @@ void Worker::move_frames_with_helper() {
     size_t bytes_out = 0;
     for (DeviceQueue* queue : queues_) {
         // The last turn's burst is still waiting, to be received or to be written to the port.
-        queue->build_frames(transport::FrameBatch::kCapacity);
+        queue->build_frames(transport::BuiltFrames::kCapacity);
         bytes_out += queue->bytes_to_gather();
     }
 

@@ -1,2 +1,2 @@
-test('dma', executable('dma-test', 'memory_test.cpp', 'pin_test.cpp', dependencies: [testing, rig],
-    override_options: test_options))
+test('dma', executable('dma-test', 'helper_test.cpp', 'memory_test.cpp', 'pin_test.cpp',
+    dependencies: [testing, rig], override_options: test_options))

@@ -209,7 +209,7 @@ Node::Node(uint8_t number)
       frame_memory_(new uint8_t[buffers * wire::kMaxFrameSize]),
       last_number_(number * 100) {}
 
-size_t Node::allocate(std::span<transport::FrameBatch::Buffer> spares) {
+size_t Node::allocate(std::span<transport::BuiltFrames::Buffer> spares) {
     const size_t used = engine.frames().size();
     if (used >= buffers) return 0;
     spares[0] = {&frame_memory_[used * wire::kMaxFrameSize]};
@@ -295,7 +295,7 @@ std::vector<Frame> Node::turn(Time now, const std::vector<Frame>& arrivals) {
     }
 
     std::vector<Frame> sent;
-    for (const transport::FrameBatch::Frame& frame : engine.frames().frames()) {
+    for (const transport::BuiltFrames::Frame& frame : engine.frames().frames()) {
         if (frame.withdrawn) continue;
         frame.outgoing.append_icrc();
         sent.emplace_back(frame.outgoing.frame.begin(), frame.outgoing.frame.end());

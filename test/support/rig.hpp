@@ -194,7 +194,7 @@ public:
     transport::DeviceTables& tables;
     transport::Engine engine;
     LocalMemory memory;
-    size_t buffers = transport::FrameBatch::kCapacity;
+    size_t buffers = transport::BuiltFrames::kCapacity;
     size_t budget = 64;
     // Transmits before it receives, and has the copies of both made together, as a worker does
     // when it uses its DMA helper.
@@ -202,7 +202,7 @@ public:
     uint64_t overlapped_turns = 0;  // in which both kinds of copy were outstanding
 
 private:
-    size_t allocate(std::span<transport::FrameBatch::Buffer> spares);
+    size_t allocate(std::span<transport::BuiltFrames::Buffer> spares);
     void make_copies();
 
     std::unique_ptr<uint8_t[]> frame_memory_;

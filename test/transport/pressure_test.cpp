@@ -61,7 +61,7 @@ TEST_CASE("A CQ hides the entries of ended QPs, and has room for its whole depth
     transport::CompletionQueue queue(
         header, {memory}, {depth, depth}, {}, [](ibv_event_type) {},
         [](Blame, const std::string&) {});
-    transport::CompletionBatch batch(0);
+    transport::CompletionWriter batch(0);
     verbs::CompletionRing<Program> ring;
     ring.adopt(memory, depth);
 

@@ -150,7 +150,7 @@ TEST_CASE_METHOD(Pair, "An SRQ reports its limit once, and its QP its last WQE o
     run({send});
     CHECK(receiver.events == Events{IBV_EVENT_QP_LAST_WQE_REACHED});
     CHECK(receiver.receive_cq.statuses() == Statuses(3, IBV_WC_SUCCESS));
-    CHECK(srq.queue.waiting() == 2);
+    CHECK(srq.queue.posted() == 2);
 }
 
 TEST_CASE_METHOD(Pair, "A CQ armed for solicited events hears of those alone, once") {

@@ -13,7 +13,7 @@ namespace uroce::transport {
 
 // The frames that an engine has built. Each has its headers at once. Its payload comes by DMA, and
 // its ICRC after that.
-class FrameBatch {
+class BuiltFrames {
 public:
     static constexpr size_t kCapacity = 256;
     // Buffers that are allocated at once: few, so that they are still cached from their last use.
@@ -35,7 +35,7 @@ public:
         bool withdrawn = false;
     };
 
-    explicit FrameBatch(Allocate allocate) : allocate_(std::move(allocate)) {}
+    explicit BuiltFrames(Allocate allocate) : allocate_(std::move(allocate)) {}
 
     // Whether one more frame can be added.
     bool make_room() {
