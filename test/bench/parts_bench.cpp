@@ -5,10 +5,11 @@
 
 #include <cstring>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "abi/rings.hpp"
-#include "wire/icrc.hpp"
+#include "wire/icrc_kernels.hpp"
 
 namespace uroce {
 namespace {
@@ -46,14 +47,21 @@ void parse(benchmark::State& state) {
 }
 BENCHMARK(parse)->Arg(8)->Arg(4096);
 
+// The second argument is the kernel: 0 for ISA-L, and then ours from the fastest on.
 void icrc(benchmark::State& state) {
+    std::vector<wire::IcrcKernel> kernels = wire::vector_icrc_kernels();
+    kernels.insert(kernels.begin(), wire::portable_icrc);
+    if (std::cmp_greater_equal(state.range(1), kernels.size()))
+        return state.SkipWithError("this processor has no such kernel");
+    const wire::IcrcKernel kernel = kernels[state.range(1)];
     Buffer buffer{};
     const wire::OutgoingFrame outgoing = write_frame(buffer, state.range());
-    for ([[maybe_unused]] auto step : state)
-        benchmark::DoNotOptimize(wire::compute_icrc(outgoing.datagram, outgoing.network));
-    state.SetBytesProcessed(state.iterations() * int64_t(outgoing.datagram.size()));
+    const wire::Bytes covered = outgoing.datagram.first(outgoing.datagram.size() - wire::kIcrcSize);
+    const wire::VariantBits variant = wire::variant_bits(outgoing.network);
+    for ([[maybe_unused]] auto step : state) benchmark::DoNotOptimize(kernel(covered, variant));
+    state.SetBytesProcessed(state.iterations() * int64_t(covered.size()));
 }
-BENCHMARK(icrc)->Arg(8)->Arg(256)->Arg(1024)->Arg(4096);
+BENCHMARK(icrc)->ArgsProduct({{8, 256, 1024, 4096}, {0, 1, 2}});
 
 // One call that writes 64 separate pieces of that size to a process's memory.
 void process_vm(benchmark::State& state) {

@@ -1,13 +1,18 @@
+#include <isa-l/crc.h>
 #include <rapidcheck.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <random>
 
 #include "support/catch.hpp"
 #include "support/pcap.hpp"
 #include "support/rig.hpp"
 #include "wire/ecn.hpp"
 #include "wire/icrc.hpp"
+#include "wire/icrc_kernels.hpp"
 
 namespace uroce::test {
 namespace {
@@ -160,6 +165,40 @@ TEST_CASE("The ICRC covers every bit from the BTH on, but for the congestion byt
         frame[frame.size() - size + offset] ^= 1 << any_below(8);
         RC_ASSERT(icrc_is_valid(packet) == (offset == 4));
     });
+}
+
+// The specification's definition, as one call of ISA-L.
+uint32_t defined_icrc(Bytes covered, const VariantBits& variant) {
+    Frame message(8, 0xff);
+    message.insert(message.end(), covered.begin(), covered.end());
+    for (size_t i = 0; i < std::min(covered.size(), variant.size()); ++i)
+        message[8 + i] |= variant[i];
+    return crc32_gzip_refl(0, message.data(), message.size());
+}
+
+TEST_CASE("Every ICRC kernel is right at every length, and reads nothing past the end") {
+    const size_t page = ::getpagesize();
+    const size_t size = (2 * kMaxFrameSize / page + 2) * page;
+    auto* pages = static_cast<uint8_t*>(
+        ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    const MutableBytes readable(pages, size - page);
+    REQUIRE(::mprotect(pages + readable.size(), page, PROT_NONE) == 0);
+    std::ranges::generate(readable, std::mt19937(readable.size()));
+
+    std::vector<IcrcKernel> kernels = vector_icrc_kernels();
+    kernels.push_back(portable_icrc);
+    const NetworkType network = GENERATE(NetworkType::grh, NetworkType::ipv6, NetworkType::ipv4);
+    const VariantBits variant = variant_bits(network);
+    for (size_t length = network_size(network) + kBthSize; length < kMaxFrameSize; length += 4) {
+        for (const Bytes covered : {readable.last(length), readable.subspan(length / 4, length)}) {
+            const uint32_t expected = defined_icrc(covered, variant);
+            for (const IcrcKernel& kernel : kernels) {
+                CAPTURE(length, &kernel - kernels.data());
+                REQUIRE(kernel(covered, variant) == expected);
+            }
+        }
+    }
+    ::munmap(pages, size);
 }
 
 TEST_CASE("Marking changes the ECN bits of capable IP frames, and nothing else") {
