@@ -6,6 +6,7 @@
 
 #include "addressing/stack.hpp"
 #include "base/error.hpp"
+#include "support/errors.hpp"
 
 namespace uroce::test {
 
@@ -17,17 +18,6 @@ inline wire::Mac mac(unsigned number) {
 }
 inline addressing::Address address(std::string_view text, uint8_t length, uint32_t vlan = 0) {
     return {.ip = ip(text), .prefix_length = length, .vlan = wire::VlanId(vlan)};
-}
-
-// The errno that an action fails with, or 0.
-template <class Action>
-int error_of(Action action) {
-    try {
-        action();
-        return 0;
-    } catch (const Error& error) {
-        return error.code();
-    }
 }
 
 // The MAC that a path's frames go to through the port, or "none".

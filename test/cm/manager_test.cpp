@@ -2,21 +2,13 @@
 
 #include "cm/network.hpp"
 #include "support/catch.hpp"
+#include "support/errors.hpp"
 
 namespace uroce::cm::test {
 namespace {
 
 constexpr uint16_t kPort = 7174;
 using enum EventType;
-
-int error_of(const std::function<void()>& action) {
-    try {
-        action();
-    } catch (const Error& error) {
-        return error.code();
-    }
-    return 0;
-}
 
 std::string text(const sockaddr_in6& address) { return Endpoint::from(address).to_string(); }
 

@@ -1,8 +1,6 @@
 // The built-in switch, and a DPDK port whose driver is a pair of rings that the test holds.
-#include <rte_eal.h>
 #include <rte_eth_ring.h>
 #include <rte_ethdev.h>
-#include <sched.h>
 
 #include <array>
 #include <vector>
@@ -10,6 +8,7 @@
 #include "fabric/switch.hpp"
 #include "net/ethdev.hpp"
 #include "support/catch.hpp"
+#include "support/eal.hpp"
 #include "wire/packet.hpp"
 
 namespace uroce::net {
@@ -21,11 +20,7 @@ using Frames = std::vector<Frame>;
 
 rte_mempool* pool() {
     static rte_mempool* const shared = [] {
-        const std::string lcore = "--lcores=0@" + std::to_string(sched_getcpu());
-        std::array words{
-            "net-test",       "--no-huge",         "-m",         "64", "--no-pci", "--no-shconf",
-            "--no-telemetry", "--log-level=error", lcore.c_str()};
-        REQUIRE(rte_eal_init(words.size(), const_cast<char**>(words.data())) >= 0);
+        test::start_eal();
         return rte_pktmbuf_pool_create("frames", 1023, 0, 0, 4608, SOCKET_ID_ANY);
     }();
     return shared;

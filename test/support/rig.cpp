@@ -132,12 +132,15 @@ Endpoint::Endpoint(Node& node, uint32_t number, const QpOptions& options)
               explanations.push_back({blame, std::move(text)});
           }}) {}
 
-void Endpoint::connect(const Endpoint& peer, const Connection& how) {
+std::vector<transport::Modification> steps_to_connect(ibv_qp_type type, uint32_t peer_qpn,
+                                                      const addressing::Path& path,
+                                                      const Connection& how) {
+    std::vector<transport::Modification> steps;
     transport::Modification change{.attributes = {.path_mtu = how.mtu,
                                                   .qkey = kQkey,
                                                   .rq_psn = how.psn,
                                                   .sq_psn = how.psn,
-                                                  .dest_qp_num = peer.qp.number,
+                                                  .dest_qp_num = peer_qpn,
                                                   .qp_access_flags = how.access,
                                                   .max_rd_atomic = how.reads,
                                                   .max_dest_rd_atomic = how.reads,
@@ -146,15 +149,15 @@ void Endpoint::connect(const Endpoint& peer, const Connection& how) {
                                                   .timeout = how.timeout,
                                                   .retry_cnt = how.retry_count,
                                                   .rnr_retry = how.rnr_retry},
-                                   .path = node.path_to(peer.node, how)};
+                                   .path = path};
     const auto step = [&](ibv_qp_state state, uint32_t mask) {
         change.attributes.qp_state = state;
         change.mask = mask | IBV_QP_STATE;
-        if (state <= how.state) modify(change);
+        if (state <= how.state) steps.push_back(change);
     };
-    const bool datagram = qp.type() == IBV_QPT_UD;
-    const bool requests = qp.type() == IBV_QPT_RC || qp.type() == IBV_QPT_XRC_SEND;
-    const bool responds = qp.type() == IBV_QPT_RC || qp.type() == IBV_QPT_XRC_RECV;
+    const bool datagram = type == IBV_QPT_UD;
+    const bool requests = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND;
+    const bool responds = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV;
     step(IBV_QPS_INIT,
          IBV_QP_PKEY_INDEX | IBV_QP_PORT | (datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
     step(IBV_QPS_RTR,
@@ -163,6 +166,13 @@ void Endpoint::connect(const Endpoint& peer, const Connection& how) {
     step(IBV_QPS_RTS,
          IBV_QP_SQ_PSN | (requests || responds ? IBV_QP_TIMEOUT : 0) |
              (requests ? IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0));
+    return steps;
+}
+
+void Endpoint::connect(const Endpoint& peer, const Connection& how) {
+    for (const auto& step :
+         steps_to_connect(qp.type(), peer.qp.number, node.path_to(peer.node, how), how))
+        modify(step);
 }
 
 void Endpoint::modify(const transport::Modification& change) { node.engine.modify(qp, change); }
@@ -268,14 +278,14 @@ uint32_t Node::add_address_handle(const Node& to, const Connection& how, transpo
     return last_number_;
 }
 
-addressing::Path Node::path_to(const Node& to, const Connection& how) const {
-    const wire::Envelope envelope{.ethernet = {mac_of(to.number), mac_of(number), how.vlan},
+addressing::Path path_between(uint8_t from, uint8_t to, const Connection& how) {
+    const wire::Envelope envelope{.ethernet = {mac_of(to), mac_of(from), how.vlan},
                                   .network = how.network,
-                                  .source = gid_of(number, how.network),
-                                  .destination = gid_of(to.number, how.network),
+                                  .source = gid_of(from, how.network),
+                                  .destination = gid_of(to, how.network),
                                   .udp_source_port = 0xc000};
     auto next_hop = std::make_shared<addressing::NextHop>();
-    next_hop->target = mac_of(to.number).to_integer() | addressing::NextHop::kPort;
+    next_hop->target = mac_of(to).to_integer() | addressing::NextHop::kPort;
     return {envelope, wire::HeaderTemplate(envelope), next_hop};
 }
 

@@ -138,6 +138,13 @@ struct Connection {
     ibv_qp_state state = IBV_QPS_RTS;  // where to stop
 };
 
+// From one node to another, by their numbers.
+addressing::Path path_between(uint8_t from, uint8_t to, const Connection& how = {});
+// The modifications that take a QP from RESET to `how.state`.
+std::vector<transport::Modification> steps_to_connect(ibv_qp_type type, uint32_t peer_qpn,
+                                                      const addressing::Path& path,
+                                                      const Connection& how);
+
 struct Explanation {
     abi::Blame blame;
     std::string text;
@@ -152,7 +159,6 @@ public:
 
     Endpoint(Node& node, uint32_t number, const QpOptions& options);
 
-    // Takes the QP from RESET to `how.state`.
     void connect(const Endpoint& peer, const Connection& how);
     void modify(const transport::Modification& change);
     void move_to(ibv_qp_state state);
@@ -184,7 +190,9 @@ public:
     uint32_t add_window(transport::KeyKind kind);
     uint32_t add_address_handle(const Node& to, const Connection& how = {},
                                 transport::PdId pd = kPd);
-    addressing::Path path_to(const Node& to, const Connection& how = {}) const;
+    addressing::Path path_to(const Node& to, const Connection& how = {}) const {
+        return path_between(number, to.number, how);
+    }
     uint64_t count(transport::Counter counter) { return engine.environment().counters[counter]; }
 
     // One turn of the engine. Returns the frames that it sends.
