@@ -7,14 +7,15 @@ into FOLDER/commands.md.
 import re
 import subprocess
 import sys
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Iterator
 
 Row = tuple[str, str]
 
-_TITLES = {"Positionals": "Argument", "Options": "Option", "Subcommands": "Command",
-           "Environment": "Variable"}
+_TITLES = {"Arguments": "Argument", "Options": "Option", "Required options": "Required option",
+           "Commands": "Command", "Environment": "Variable"}
 _PREAMBLE = """# Commands
 
 <!-- Made from --help by the build. To update: cp build/packaging/commands.md docs/ -->
@@ -28,6 +29,7 @@ class Command:
     name: str
     summary: str
     usage: str
+    paragraphs: list[str] = field(default_factory=list)
     examples: list[str] = field(default_factory=list)
     tables: dict[str, list[Row]] = field(default_factory=dict)
 
@@ -41,14 +43,17 @@ def parse_help(name: str, text: str) -> Command:
     summary, usage = head.split("\nUsage: ")
     command = Command(name, " ".join(summary.split()).removesuffix("."), usage)
     for block in blocks:
-        title, body = block.split(":\n", 1)
+        title, is_table, body = block.partition(":\n  ")
+        if not is_table:
+            command.paragraphs.append(" ".join(block.split()))
+            continue
         # A row starts two spaces in. Its description may start or go on in a deeper line.
         rows = [row.strip() for row in re.split(r"\n(?=  \S)", body)]
         if title.startswith("Example"):
             command.examples = rows
             continue
         cells = (re.split(r"\s{2,}", row) for row in rows)
-        command.tables[title] = [(term.removesuffix(" REQUIRED"), " ".join(words))
+        command.tables[title] = [(term, " ".join(words))
                                  for term, *words in cells if term != "-h,--help"]
     return command
 
@@ -56,15 +61,15 @@ def parse_help(name: str, text: str) -> Command:
 def walk(program: Path, *words: str) -> Iterator[Command]:
     command = parse_help(" ".join([program.name, *words]), ask(str(program), *words, "--help"))
     yield command
-    for word, _ in command.tables.get("Subcommands", []):
+    for word, _ in command.tables.get("Commands", []):
         yield from walk(program, *words, word)
 
 
 def read_program(program: Path) -> list[Command]:
     """The program and each subcommand that does something, less what only repeats the program."""
     top, *below = walk(program)
-    below = [command for command in below if "Subcommands" not in command.tables]
-    top.tables["Subcommands"] = [(command.name, command.summary) for command in below]
+    below = [command for command in below if "Commands" not in command.tables]
+    top.tables["Commands"] = [(command.name, command.summary) for command in below]
     for command in below:
         command.tables = {title: rows for title, rows in command.tables.items()
                           if rows != top.tables.get(title)}
@@ -73,6 +78,8 @@ def read_program(program: Path) -> list[Command]:
 
 def markdown(command: Command) -> Iterator[str]:
     yield f"\n## {command.name}\n\n{command.summary}.\n\n    {command.usage}"
+    yield from ("\n" + textwrap.fill(text, 100, break_on_hyphens=False)
+                for text in command.paragraphs)
     for title, rows in command.tables.items():
         if rows:
             yield f"\n| {_TITLES.get(title, title)} | Meaning |\n|---|---|"
@@ -90,6 +97,7 @@ def roff(text: str) -> str:
 
 def man_body(command: Command, heading: str) -> Iterator[str]:
     """`heading` is the format of a part's title."""
+    yield from (f".PP\n{roff(text)}" for text in command.paragraphs)
     for title, rows in command.tables.items():
         if rows:
             yield heading.format(title.upper())
@@ -102,6 +110,7 @@ def man_page(commands: list[Command], version: str, others: list[str]) -> Iterat
     top, *below = commands
     yield f'.TH {top.name.upper()} 1 "" "{version}"\n.ad l\n.nh'
     yield f".SH NAME\n{top.name} \\- {top.summary}\n.SH SYNOPSIS\n{roff(top.usage)}"
+    yield ".SH DESCRIPTION"
     yield from man_body(top, ".SH {}")
     for command in below:
         yield f".SH {command.name.upper()}\n\\fB{roff(command.usage)}\\fR"

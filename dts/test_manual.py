@@ -132,6 +132,8 @@ def test_help_and_a_wrong_option(shell, command):
     text = shell.run(f"{command} --help").stdout
     assert "\nExit status:\n" in text
     assert re.search(f"^Examples?:\n  {command}( |$)", text, re.M)
+    assert not re.search(r"REQUIRED|:(U?INT|FLOAT|TEXT|\{)|Positionals", text), "CLI11's notation"
+    assert max(map(len, text.splitlines())) <= 80
     dashes = "--" if command == "dpdk-uroce" else ""
     assert shell.run(f"{command} {dashes} --nonesuch", check=False).returncode == 2
 
@@ -174,6 +176,7 @@ def test_man_finds_the_page(shell, program):
     ("uroce run --interface l", "lo"),
     ("uroce run --seed ", ""),
     ("uroce run --explain -- ib_write_b", "ib_write_bw"),
+    ("uroce peer --rem", "--remote --remote-buffer"),
     ("uroce capture my", "my.toml"),
     ("dpdk-uroce -l 0 -- --con", "--config"),
 ])

@@ -126,6 +126,17 @@ def test_socket_names_the_daemon(host, lab):
     assert host.daemon_pids() == [daemon.process.pid]
 
 
+@pytest.mark.parametrize("options, warning", [
+    ("--fault drop,rate=0.1", ""),
+    ("", "--seed has no effect"),
+    ("--fault drop -- uroce run", "--seed do not apply"),
+])
+def test_a_seed_that_seeds_nothing_gets_a_warning(host, options, warning):
+    process = host.run(f"uroce run {options} --seed 3 -- echo ran")
+    assert process.stdout == "ran\n"
+    assert warning in process.stderr if warning else process.stderr == ""
+
+
 def test_simultaneous_starts_share_one_daemon(host):
     processes = [host.uroce().start("sh -c 'uroce status --json; echo ready >&2; exec sleep 1000'")
                  for _ in range(6)]

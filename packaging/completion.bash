@@ -11,7 +11,7 @@ _uroce() {
         if [[ ${words[index]} == -- && ${command[1]-} == run ]]; then
             _command_offset $((index + 1))
             return
-        elif _uroce_terms Subcommands <<<"$help" | grep -qxF -- "${words[index]}"; then
+        elif _uroce_commands <<<"$help" | grep -qxF -- "${words[index]}"; then
             command+=("${words[index]}")
             help=$("${command[@]}" --help 2>/dev/null)
         fi
@@ -24,17 +24,16 @@ _uroce() {
         IFACE) _available_interfaces; return ;;
         ?*) return ;;
     esac
-    choices=$(_uroce_terms Subcommands <<<"$help")
-    if [[ $cur != -* && $help =~ Positionals:.\ \ file ]]; then
+    choices=$(_uroce_commands <<<"$help")
+    if [[ $cur != -* && $help == *"[FILE]"* ]]; then
         _filedir
         return
     elif [[ $cur == -* || -z $choices ]]; then
-        choices=$(_uroce_terms Options <<<"$help" | grep -o -- '--.*')
+        choices=$(awk '/^  -/ { print $1 }' <<<"$help" | grep -o -- '--.*')
     fi
     mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$cur")
 }
 
-# _uroce_terms SECTION: the first word of each row in that section of the help.
-_uroce_terms() { awk -v title="$1:" '/^[^ ]/ { inside = $0 == title } inside && /^  [^ ]/ { print $1 }'; }
+_uroce_commands() { awk '/^[^ ]/ { inside = $0 == "Commands:" } inside && /^  [^ ]/ { print $1 }'; }
 
 complete -F _uroce uroce dpdk-uroce

@@ -17,31 +17,50 @@ Options parse_options(int argc, char** argv) {
     std::vector<std::string> faults;
     std::optional<uint64_t> seed;
 
-    CLI::App app("The uroce daemon: a RoCE NIC as a DPDK application. Each lcore is a worker.",
-                 "dpdk-uroce [EAL arguments] --");
+    CLI::App app(
+        "Run uroce's daemon, the process that acts as the RoCE NIC\n"
+        "`uroce run` starts one when it needs to. Start your own to keep it running, or to choose "
+        "its cores and DPDK ports. Programs then use it with `uroce run --socket PATH`.\n"
+        "The arguments before `--` go to DPDK's Environment Abstraction Layer (EAL). Each core "
+        "that you give EAL with `-l` runs one worker, a thread that sends and receives frames.",
+        "dpdk-uroce [EAL ARGUMENT]... --");
     app.footer(R"(Example:
   dpdk-uroce -l 0 --no-huge -m 256 --no-pci --no-shconf -- --socket uroce.sock
 
 Exit status:
-  0  Stopped by SIGINT, SIGTERM, SIGHUP or --linger
-  1  Failure, such as a wrong configuration, a port that does not open or an unwritten capture
-  2  A wrong command line
-  3  Another daemon has the socket)");
-    escape_usage_errors(app);
-    app.set_version_flag("--version", "dpdk-uroce " UROCE_VERSION);
-    app.add_option("--config", file, "The devices, as TOML")->type_name("FILE");
-    app.add_option("--socket", options.socket, "Where to serve (default: this user's default)")
+  0  It was stopped by SIGINT, SIGTERM, SIGHUP or --linger
+  1  It failed: for example, the configuration is wrong, a port did not open,
+     or the capture could not be written
+  2  The command line is wrong
+  3  Another daemon is already using the socket)");
+    set_up_command_line(app, "dpdk-uroce");
+    app.add_option("--config", file,
+                   "Read the devices and other settings from this TOML file (default: one device, "
+                   "uroce0, whose frames stay inside the daemon)")
+        ->type_name("FILE");
+    app.add_option("--socket", options.socket,
+                   "Listen for programs on this Unix socket (default: the one where your `uroce` "
+                   "commands look first)")
         ->type_name("PATH");
-    app.add_option("--interface", interface, "Put the first device on this kernel interface")
+    app.add_option("--interface", interface,
+                   "Send and receive the first device's frames on this network interface. Needs "
+                   "CAP_NET_RAW")
         ->type_name("IFACE");
-    app.add_option("--pcap", options.pcap, "Record every frame as pcapng")->type_name("FILE");
-    app.add_option("--fault", faults, "Add a fault rule")
+    app.add_option("--pcap", options.pcap, "Record every frame in this pcapng file")
+        ->type_name("FILE");
+    app.add_option("--fault", faults,
+                   "Inject the faults that this rule describes; see `uroce fault add --help`. May "
+                   "be repeated")
         ->type_name("RULE")
         ->allow_extra_args(false);
-    add_value(&app, "--seed", "N", seed, "The seed of the fault rules");
-    add_value(&app, "--linger", "SECONDS", options.linger, "Exit this long after the last client");
-    add_value(&app, "--ready-fd", "FD", options.ready_fd, "Write a byte there once serving");
-    add_value(&app, "--listen-fd", "FD", options.listen_fd, "Take over this socket, already bound");
+    add_value(&app, "--seed", "N", seed,
+              "Seed the fault rules' random choices (default: the configuration's seed, or 0)");
+    add_value(&app, "--linger", "SECONDS", options.linger,
+              "Exit once no program has used the daemon for this long (default: keep running)");
+    add_value(&app, "--ready-fd", "FD", options.ready_fd,
+              "Write one byte to this file descriptor when the daemon is ready for programs");
+    add_value(&app, "--listen-fd", "FD", options.listen_fd,
+              "Listen on this inherited socket, which is already bound, instead of making one");
 
     char** const end = argv + argc;
     char** dashes = std::find(argv, end, std::string_view("--"));

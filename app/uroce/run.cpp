@@ -80,18 +80,24 @@ Daemon hold_on_demand(const std::string& socket, const DaemonOptions& options, a
 // Clears the options that do not apply.
 Daemon hold_daemon(const Target& target, DaemonOptions& options, abi::Hold request) {
     const std::string socket = target.socket_path();
-    if (socket == abi::default_socket_path())
-        return options.want_own_daemon()
-                   ? hold_on_demand(fmt::format("@uroce/private/{:016x}", random_number()), options,
-                                    request)
-                   : hold_on_demand(socket, {}, request);
-    if (options.want_own_daemon())
+    if (socket == abi::default_socket_path()) {
+        if (options.want_own_daemon())
+            return hold_on_demand(fmt::format("@uroce/private/{:016x}", random_number()), options,
+                                  request);
+        if (options.seed)
+            complain("uroce",
+                     "warning: --seed has no effect without --fault or --config; to seed a running "
+                     "daemon's rules, use `uroce fault add --seed`");
+        return hold_on_demand(socket, {}, request);
+    }
+    if (options.want_own_daemon() || options.seed)
         complain(
             "uroce",
-            fmt::format("--config, --interface, --pcap and --fault do not apply to the daemon at "
-                        "{}; use `uroce capture` and `uroce fault`, or for a new daemon leave out "
-                        "--socket and unset {}",
-                        socket, abi::kSocketVariable));
+            fmt::format(
+                "--config, --interface, --pcap, --fault and --seed do not apply to the daemon at "
+                "{}; use `uroce capture` and `uroce fault`, or for a new daemon leave out "
+                "--socket and unset {}",
+                socket, abi::kSocketVariable));
     options = {};
     // The program may change its folder.
     return hold(socket[0] == '@' ? socket : std::filesystem::absolute(socket).string(),

@@ -6,10 +6,15 @@
 #include <limits>
 
 #include "base/text.hpp"
+#include "config/help.hpp"
 
 namespace uroce {
 
-inline void escape_usage_errors(CLI::App& app) {
+// Before any subcommand is added, so that they inherit this.
+inline void set_up_command_line(CLI::App& app, const std::string& program) {
+    app.formatter_fn(help::format);
+    app.set_help_flag("-h,--help", "Print this help");
+    app.set_version_flag("--version", program + " " UROCE_VERSION, "Print the version");
     app.failure_message([](const CLI::App* /*command*/, const CLI::Error& error) {
         return printable(error.what()) + "\nRun with --help for more information.\n";
     });
