@@ -21,10 +21,15 @@ using shim::DeferredSignals;
 // A mutex that is free in a forked child, before any fork handler has run and if none does.
 class ProcessMutex {
 public:
-    void lock() {
+    bool try_lock() {
         const pid_t self = ::getpid();
-        while (holder_.exchange(self) == self) holder_.wait(self);
+        return holder_.exchange(self) != self;
     }
+    void lock() {
+        while (!try_lock()) holder_.wait(::getpid());
+    }
+    // The process of the thread that holds it.
+    pid_t holder() const { return holder_; }
     void unlock() {
         holder_ = 0;
         holder_.notify_one();
@@ -41,22 +46,24 @@ public:
         abi::OpenCmChannel command{};
         if (const char* device = std::getenv(abi::kDeviceVariable))
             set_text(command.device, device);
-        const std::scoped_lock lock(mutex_);
+        DeferredSignals deferred;
+        const auto lock = deferred.lock(mutex_);
         std::vector<Fd> received;
-        exchange(command, {}, &received);
+        exchange(command, {}, &received, deferred);
         if (received.empty()) fail(EPROTO, "the daemon sent no event channel");
         return std::move(received.front());
     }
 
     abi::CmResponse call(uint32_t code, const abi::CmArguments& arguments, uint32_t id,
                          const OpenFile& channel, std::optional<OpenFile> old_channel) {
-        const std::scoped_lock lock(mutex_);
-        if (process_ != ::getpid()) disconnect();
+        DeferredSignals deferred;
+        const auto lock = deferred.lock(mutex_);
+        if (process_ != mutex_.holder()) disconnect();
         if (const auto known = recall(code, arguments, id, channel)) return *known;
         if (slot(id).snapshot.id == id) slot(id) = {};
         const int channels[] = {channel.fd(), old_channel.value_or(channel).fd()};
         const auto reply = exchange(abi::CmCommand{.code = code, .arguments = arguments},
-                                    {channels, old_channel ? 2U : 1U}, nullptr);
+                                    {channels, old_channel ? 2U : 1U}, nullptr, deferred);
         if (reply.snapshot.id != 0) slot(reply.snapshot.id) = {channel, reply.snapshot};
         return reply.response;
     }
@@ -90,11 +97,14 @@ private:
 
     template <class Command>
     typename Command::Reply exchange(Command command, std::span<const int> sent,
-                                     std::vector<Fd>* received) {
-        if (process_ != ::getpid() || !socket_.is_still_open()) connect();
+                                     std::vector<Fd>* received, DeferredSignals& deferred) {
+        if (process_ != mutex_.holder() || !socket_.is_still_open()) {
+            deferred.before_blocking();
+            connect();
+        }
         if constexpr (requires { command.run; }) command.run = run_;
         try {
-            return abi::call(socket_.fd(), command, sent, received);
+            return abi::call(socket_.fd(), command, sent, received, &deferred);
         } catch (const Error& error) {
             if (error.code() != EPIPE && error.code() != ECONNRESET) throw;
             disconnect();
@@ -137,14 +147,12 @@ constinit Link the_link;
 }  // namespace
 
 Fd open_cm_channel() {
-    const DeferredSignals deferred(DeferredSignals::During::command);
     const shim::Uncancellable uncancellable;
     return the_link.open_channel();
 }
 
 abi::CmResponse call_cm(uint32_t code, const abi::CmArguments& arguments, uint32_t id,
                         const OpenFile& channel, std::optional<OpenFile> old_channel) {
-    const DeferredSignals deferred(DeferredSignals::During::command);
     const shim::Uncancellable uncancellable;
     return the_link.call(code, arguments, id, channel, old_channel);
 }

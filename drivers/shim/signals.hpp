@@ -5,28 +5,44 @@
 #include <semaphore.h>
 
 #include <csignal>
-#include <cstdint>
+#include <mutex>
+
+#include "abi/socket.hpp"
 
 namespace uroce::shim {
 
 // Handlers run after this ends, as they do after a system call. So one may call the shims itself,
 // jump away or never return, and no other thread waits for a lock that was held meanwhile.
-class DeferredSignals {
+class DeferredSignals : public abi::Waiter {
 public:
-    // A daemon that is stopped makes a command last for ever.
-    enum class During : uint8_t { brief_work, command };
-
-    explicit DeferredSignals(During during) {
+    DeferredSignals() {
         sigset_t deferred;
         ::sigfillset(&deferred);
         for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS})
             ::sigdelset(&deferred, fault);
-        for (const int request : {SIGINT, SIGTERM})
-            if (during == During::command && ends_program(request)) ::sigdelset(&deferred, request);
         ::pthread_sigmask(SIG_BLOCK, &deferred, &previous_);
     }
     DeferredSignals(const DeferredSignals&) = delete;
     ~DeferredSignals() { ::pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+    // A daemon that is stopped makes a command last for ever, so a signal that would simply end
+    // the program must get through.
+    void before_blocking() final {
+        sigset_t fatal;
+        ::sigemptyset(&fatal);
+        for (const int request : {SIGINT, SIGTERM})
+            if (!::sigismember(&previous_, request) && ends_program(request))
+                ::sigaddset(&fatal, request);
+        ::pthread_sigmask(SIG_UNBLOCK, &fatal, nullptr);
+    }
+
+    // For a mutex that is held during commands.
+    template <class Mutex>
+    std::unique_lock<Mutex> lock(Mutex& mutex) {
+        if (mutex.try_lock()) return {mutex, std::adopt_lock};
+        before_blocking();
+        return std::unique_lock(mutex);
+    }
 
 private:
     static bool ends_program(int request) {

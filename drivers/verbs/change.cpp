@@ -77,7 +77,7 @@ shim::OpenFile spare_maps() {
 void yield_userfaults(Interval pages) {
     if (InsideShim::now()) return;
     const shim::Uncancellable uncancellable;
-    const ProcessLock lock(shim::DeferredSignals::During::command);
+    const ProcessLock lock(ProcessLock::During::command);
     for (Context* context = lock.first_context(); context; context = context->next_open)
         context->try_call(abi::YieldUserfaults{pages});
 }

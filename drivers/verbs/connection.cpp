@@ -56,10 +56,10 @@ void Connection::keep_wake_events(std::vector<Fd>& files) {
 void Connection::exchange(abi::Exchange& exchange, abi::Op op, std::span<const std::byte> request,
                           std::span<const int> descriptors) {
     {
-        const shim::DeferredSignals deferred(shim::DeferredSignals::During::command);
+        shim::DeferredSignals deferred;
         const InsideShim inside;
-        const std::scoped_lock lock(lock_);
-        exchange.ask(socket_.fd(), static_cast<uint32_t>(op), request, descriptors);
+        const auto lock = deferred.lock(lock_);
+        exchange.ask(socket_.fd(), static_cast<uint32_t>(op), request, descriptors, &deferred);
     }
     exchange.await_if_deferred();
 }

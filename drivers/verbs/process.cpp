@@ -38,7 +38,10 @@ abi::Token process_token() {
 
 uint64_t fork_count() { return forks; }
 
-ProcessLock::ProcessLock(During during) : DeferredSignals(during) { process_lock.lock(); }
+ProcessLock::ProcessLock(During during) {
+    if (during == During::command) before_blocking();
+    lock(process_lock).release();
+}
 ProcessLock::~ProcessLock() { process_lock.unlock(); }
 
 Context*& ProcessLock::first_context() const { return open_contexts; }

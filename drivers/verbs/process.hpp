@@ -41,6 +41,8 @@ private:
 // signal and then calls mprotect, so no handler runs under it.
 class ProcessLock : shim::DeferredSignals, InsideShim {
 public:
+    enum class During : uint8_t { brief_work, command };
+
     explicit ProcessLock(During during = During::brief_work);
     ~ProcessLock();
 

@@ -1,6 +1,5 @@
 #include "abi/socket.hpp"
 
-#include <poll.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <valgrind/memcheck.h>
@@ -12,6 +11,7 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "base/time.hpp"
+#include "sched/waits.hpp"
 
 namespace uroce::abi {
 namespace {
@@ -60,14 +60,6 @@ struct alignas(cmsghdr) Ancillary {
     std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes{};
 };
 
-// Most replies come sooner than a sleeping thread can be woken.
-void poll_briefly(int socket) {
-    const Time deadline = Clock::now() + std::chrono::microseconds(20);
-    pollfd status{socket, POLLIN};
-    while (::poll(&status, 1, 0) == 0 && Clock::now() < deadline) {
-    }
-}
-
 // False with errno set.
 bool try_send(int socket, uint32_t code, std::span<const std::byte> body,
               std::span<const int> descriptors) {
@@ -101,13 +93,13 @@ struct Received {
 
 // The first part is a MessageHeader.
 Received try_receive(int socket, std::span<iovec> parts,
-                     std::array<Fd, kMaxDescriptors>& descriptors) {
+                     std::array<Fd, kMaxDescriptors>& descriptors, int flags = 0) {
     Ancillary ancillary;
     msghdr message{.msg_iov = parts.data(),
                    .msg_iovlen = parts.size(),
                    .msg_control = &ancillary,
                    .msg_controllen = sizeof ancillary};
-    const ssize_t size = TEMP_FAILURE_RETRY(::recvmsg(socket, &message, MSG_CMSG_CLOEXEC));
+    const ssize_t size = TEMP_FAILURE_RETRY(::recvmsg(socket, &message, MSG_CMSG_CLOEXEC | flags));
     if (size < 0) return {errno, "no message could be received"};
     const cmsghdr* rights = CMSG_FIRSTHDR(&message);
     if (rights && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
@@ -199,15 +191,21 @@ Message receive_message(int socket) {
 }
 
 void Exchange::ask(int socket, uint32_t op, std::span<const std::byte> request,
-                   std::span<const int> descriptors) {
+                   std::span<const int> descriptors, Waiter* waiter) {
     // A daemon that refuses a connection leaves its reason behind.
     if (!try_send(socket, op, request, descriptors) && errno != EPIPE && errno != ECONNRESET) {
         error_ = errno;
         own_reason_ = "the command could not be sent";
         return;
     }
-    poll_briefly(socket);
-    receive(socket);
+    const auto is_unanswered = [&] { return error_ == EAGAIN && own_reason_; };
+    const Time start = Clock::now();
+    do receive(socket, MSG_DONTWAIT);
+    while (is_unanswered() && sched::polls_for_reply(Clock::now() - start));
+    if (is_unanswered()) {
+        if (waiter) waiter->before_blocking();
+        receive(socket);
+    }
     if (error_ == ECONNRESET && own_reason_) receive(socket);
 }
 
@@ -218,12 +216,12 @@ void Exchange::await_if_deferred() {
     }
 }
 
-void Exchange::receive(int socket) {
+void Exchange::receive(int socket, int flags) {
     MessageHeader header;
     iovec parts[] = {{&header, sizeof header},
                      {reply_.data(), reply_.size()},
                      {overflow_.data(), overflow_.size()}};
-    Received received = try_receive(socket, parts, descriptors_);
+    Received received = try_receive(socket, parts, descriptors_, flags);
     if (!received.error && header.code == 0 && received.size != reply_.size())
         received = {EPROTO, "a reply has the wrong size"};
     error_ = received.error ? received.error : static_cast<int>(header.code);
@@ -240,9 +238,10 @@ std::vector<Fd> Exchange::take() {
 }
 
 std::vector<Fd> exchange(int socket, uint32_t op, std::span<const std::byte> request,
-                         std::span<const int> descriptors, std::span<std::byte> reply) {
+                         std::span<const int> descriptors, std::span<std::byte> reply,
+                         Waiter* waiter) {
     Exchange exchange(reply);
-    exchange.ask(socket, op, request, descriptors);
+    exchange.ask(socket, op, request, descriptors, waiter);
     exchange.await_if_deferred();
     return exchange.take();
 }

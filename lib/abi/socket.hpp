@@ -63,6 +63,15 @@ void send_message(int socket, uint32_t code, std::span<const std::byte> body,
 // Fails with ECONNRESET once the peer has gone.
 Message receive_message(int socket);
 
+// Is told when a reply is so late that its thread will sleep for it, perhaps for ever.
+class Waiter {
+public:
+    virtual void before_blocking() = 0;
+
+protected:
+    ~Waiter() = default;
+};
+
 // One request and its reply, in steps. Those before `take` neither allocate nor throw, since the
 // shims use them inside munmap, which an allocator calls with its own lock held.
 class Exchange {
@@ -71,7 +80,7 @@ public:
 
     // Only this uses the connection.
     void ask(int socket, uint32_t op, std::span<const std::byte> request,
-             std::span<const int> descriptors = {});
+             std::span<const int> descriptors, Waiter* waiter);
     void await_if_deferred();
 
     int error() const { return error_; }
@@ -79,7 +88,7 @@ public:
     std::vector<Fd> take();
 
 private:
-    void receive(int socket);
+    void receive(int socket, int flags = 0);
 
     std::span<std::byte> reply_;
     std::array<Fd, kMaxDescriptors> descriptors_;
@@ -93,16 +102,17 @@ private:
 // Sends a request and waits for its reply. Returns the descriptors that came with it, or throws
 // the daemon's Error.
 std::vector<Fd> exchange(int socket, uint32_t op, std::span<const std::byte> request,
-                         std::span<const int> descriptors, std::span<std::byte> reply);
+                         std::span<const int> descriptors, std::span<std::byte> reply,
+                         Waiter* waiter = nullptr);
 
 template <class Command>
 typename Command::Reply call(int socket, const Command& command, std::span<const int> sent = {},
-                             std::vector<Fd>* received = nullptr) {
+                             std::vector<Fd>* received = nullptr, Waiter* waiter = nullptr) {
     static_assert(std::is_trivially_copyable_v<Command>);
     typename Command::Reply reply{};
     std::vector<Fd> descriptors =
         exchange(socket, static_cast<uint32_t>(Command::kOp), std::as_bytes(std::span(&command, 1)),
-                 sent, std::as_writable_bytes(std::span(&reply, 1)));
+                 sent, std::as_writable_bytes(std::span(&reply, 1)), waiter);
     if (received) *received = std::move(descriptors);
     return reply;
 }

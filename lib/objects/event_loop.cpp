@@ -87,14 +87,17 @@ Time EventLoop::run_due() {
 }
 
 void EventLoop::wait(Time deadline) {
-    const Time now = Clock::now();
-    const bool polling = sched::polls_for_commands(now - last_event_);
-    const auto timeout =
-        std::chrono::ceil<std::chrono::milliseconds>(std::clamp<Duration>(deadline - now, 0s, 1h));
     std::array<epoll_event, 64> events;
-    const int count =
-        ::epoll_wait(epoll_.get(), events.data(), events.size(), polling ? 0 : timeout.count());
-    if (count <= 0) return sched::perform(core_.spin_or_yield(now), core_, now);
+    int count = 0;
+    for (Time now = Clock::now();; now = Clock::now()) {
+        const bool polling = sched::polls_for_commands(now - last_event_) && now < deadline;
+        const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(
+            std::clamp<Duration>(deadline - now, 0s, polling ? 0s : 1h));
+        count = ::epoll_wait(epoll_.get(), events.data(), events.size(), timeout.count());
+        if (count > 0) break;
+        if (!polling) return;
+        sched::perform(core_.spin_or_yield(now), core_, now);
+    }
 
     for (const epoll_event& event : std::span(events).first(count))
         if (const auto watch = watches_.find(uint64_t{event.data.u64}); watch != watches_.end())
