@@ -38,8 +38,14 @@ public:
         streaming_ = start - stream_start_ > kRunUp && !streams_.is_off(start);
     }
 
-    // The helper had to share its core, so it slowed both this worker and that other thread.
-    void note_helper_crowded(Time now) { helping_.note_failure(now); }
+    // For a turn that gave the helper a job, which the worker may have had to take back. If either
+    // loses a time slice, the second core is somebody else's, and using it slows both parties.
+    void note_helper_turn(Time start, Time end, bool was_helped) {
+        unhelped_ += end - start;
+        const bool lost_slice = unhelped_ > kLostSlice;
+        if (lost_slice) helping_.note_failure(end);
+        if (lost_slice || was_helped) unhelped_ = {};
+    }
 
     // For a turn that found nothing to do. `has_backlog()` says whether work requests are waiting
     // for the peer. A sleep's time is its limit, if something can't wake the worker by itself.
@@ -82,6 +88,7 @@ private:
     Time last_large_burst_;
     BackOff streams_;
     BackOff helping_;
+    Duration unhelped_{};
 };
 
 }  // namespace uroce::sched

@@ -6,6 +6,7 @@
 
 #include "base/rate_limit.hpp"
 #include "transport/engine.hpp"
+#include "worker/icrc_lookahead.hpp"
 #include "worker/impairments.hpp"
 #include "worker/nic.hpp"
 
@@ -41,11 +42,13 @@ public:
 
     // The steps that touch payloads and no QP, and so may run on the DMA helper. Whatever they
     // have done, `receive` and `complete` don't do again.
-    void check_icrcs();
+    void check_icrcs() { lookahead_.check(); }
     void scatter() { engine_.dma_writes().run(); }
     // Also appends the ICRCs.
     void gather();
 
+    // Names the frames for check_icrcs.
+    void list_unchecked() { lookahead_.list(arrived_); }
     size_t bytes_arrived() const { return bytes_arrived_; }
     size_t bytes_to_gather() { return engine_.frames().payload_bytes(); }
     // Sent and received, since the last time.
@@ -82,19 +85,20 @@ private:
     static constexpr size_t kMostBuilt = 192;
 
     enum class Outcome : uint8_t { finished, given_away, blocked };
+    enum class Source : uint8_t { port, port_with_icrc_checked, other_worker };
 
     // Receiving, in device_queue_receive.cpp.
     // Takes and returns the number of frames that this turn has received.
     size_t receive_arrived(size_t taken);
     void arrive(rte_mbuf* frame);
     void enqueue(rte_mbuf* frame);
-    Outcome dispatch(rte_mbuf* frame, bool handed_over);
+    Outcome dispatch(rte_mbuf* frame, Source source);
     Outcome dispatch_other(rte_mbuf* frame);
     Outcome dispatch_multicast(rte_mbuf* frame, const wire::Packet& packet, uint8_t gid_index,
-                               bool handed_over);
+                               Source source);
     Outcome to_control(FrameRing& ring, rte_mbuf* frame);
     bool hand_over(unsigned worker, FrameRing DeviceQueue::* ring, rte_mbuf* frame);
-    bool accept(rte_mbuf* frame, const wire::Packet& packet, bool handed_over);
+    bool accept(rte_mbuf* frame, const wire::Packet& packet, Source source);
     void deliver(transport::Qp& qp, const wire::Packet& packet, uint8_t gid_index);
     void deliver_and_record(transport::Qp& qp, rte_mbuf* frame, const wire::Packet& packet,
                             uint8_t gid_index);
@@ -120,8 +124,7 @@ private:
 
     FrameQueue arrived_;
     size_t bytes_arrived_ = 0;
-    // How many of the oldest are known to have the right ICRC.
-    size_t icrcs_checked_ = 0;
+    IcrcLookahead lookahead_;
     wire::Packet packet_;  // kept, since clearing one for each frame is slow
     // Received frames that DMA writes may still refer to.
     std::array<rte_mbuf*, kMostReceived> received_{};

@@ -36,20 +36,11 @@ bool is_for_addressing(wire::Bytes frame) {
 
 }  // namespace
 
-void DeviceQueue::check_icrcs() {
-    const size_t end = std::min(arrived_.size(), kMostReceived);
-    size_t checked = icrcs_checked_;
-    for (wire::Packet packet; checked < end; ++checked)
-        if (wire::parse(bytes_of(arrived_[checked]), packet) != wire::Parsed::roce ||
-            !wire::icrc_is_valid(packet))
-            break;
-    icrcs_checked_ = checked;
-}
-
 void DeviceQueue::receive() {
     const size_t taken = nic_.queues.size() > 1 ? inbox_.pop({received_.data(), kBurst}) : 0;
     for (rte_mbuf* frame : std::span(received_).first(taken))
-        if (dispatch(frame, true) != Outcome::given_away) received_[received_count_++] = frame;
+        if (dispatch(frame, Source::other_worker) != Outcome::given_away)
+            received_[received_count_++] = frame;
     has_worked_ |= receive_arrived(taken) > 0;
 }
 
@@ -59,12 +50,14 @@ size_t DeviceQueue::receive_arrived(size_t taken) {
         if (arrived_.size() > kLookahead) __builtin_prefetch(bytes_of(arrived_[kLookahead]).data());
         rte_mbuf* frame = arrived_[0];
         const size_t size = frame->data_len;
-        const Outcome outcome = dispatch(frame, false);
+        const bool is_checked = lookahead_.vouches_for_oldest([this] { worker_.await_helper(); });
+        const Outcome outcome =
+            dispatch(frame, is_checked ? Source::port_with_icrc_checked : Source::port);
         if (outcome == Outcome::blocked) break;
         if (outcome == Outcome::finished) received_[received_count_++] = frame;
         arrived_.pop(1);
         bytes_arrived_ -= size;
-        icrcs_checked_ -= icrcs_checked_ > 0;
+        lookahead_.note_oldest_taken();
     }
     return taken;
 }
@@ -100,7 +93,7 @@ void DeviceQueue::enqueue(rte_mbuf* frame) {
     bytes_arrived_ += frame->data_len;
 }
 
-DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, bool handed_over) {
+DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, Source source) {
     wire::Packet& packet = packet_;
     const wire::Parsed parsed = wire::parse(bytes_of(frame), packet);
     if (parsed == wire::Parsed::other_protocol) return dispatch_other(frame);
@@ -108,14 +101,14 @@ DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, bool handed_over) {
     const addressing::Match match = filter_->match(packet.envelope);
     if (!match) return drop(counter_of(match.verdict), frame);
     if (packet.envelope.ethernet.destination.is_group())
-        return dispatch_multicast(frame, packet, match.gid_index, handed_over);
+        return dispatch_multicast(frame, packet, match.gid_index, source);
 
     const wire::Qpn qpn = packet.headers.destination_qp;
     transport::Qp* qp = nic_.tables.qps.find(value(qpn));
     if (qp && qp->engine != worker_.index)
         return hand_over(qp->engine, &DeviceQueue::inbox_, frame) ? Outcome::given_away
                                                                   : Outcome::blocked;
-    if (!accept(frame, packet, handed_over)) return Outcome::finished;
+    if (!accept(frame, packet, source)) return Outcome::finished;
     if (!qp)
         return qpn == wire::Qpn::gsi ? to_control(nic_.management_datagrams, frame)
                                      : drop(Counter::rx_drop_unknown_qp, frame);
@@ -135,12 +128,13 @@ DeviceQueue::Outcome DeviceQueue::dispatch_other(rte_mbuf* frame) {
 
 // The first worker to see the frame passes it to the others that have members.
 DeviceQueue::Outcome DeviceQueue::dispatch_multicast(rte_mbuf* frame, const wire::Packet& packet,
-                                                     uint8_t gid_index, bool handed_over) {
+                                                     uint8_t gid_index, Source source) {
     const auto group = groups_.find(packet.envelope.destination);
     if (group == groups_.end()) return drop(Counter::rx_drop_unknown_gid, frame);
     if (packet.headers.destination_qp != wire::Qpn::multicast)
         return drop(Counter::rx_drop_unknown_qp, frame);
-    if (!handed_over && !accept(frame, packet, handed_over)) return Outcome::finished;
+    const bool handed_over = source == Source::other_worker;
+    if (!handed_over && !accept(frame, packet, source)) return Outcome::finished;
     record_arrival(frame, "");
 
     uint32_t served = handed_over ? UINT32_MAX : 0;
@@ -171,9 +165,8 @@ bool DeviceQueue::hand_over(unsigned worker, FrameRing DeviceQueue::* ring, rte_
     return (nic_.queues[worker]->*ring).push(frame);
 }
 
-bool DeviceQueue::accept(rte_mbuf* frame, const wire::Packet& packet, bool handed_over) {
-    const bool is_checked = !handed_over && icrcs_checked_ > 0;
-    if (!is_checked && !wire::icrc_is_valid(packet)) {
+bool DeviceQueue::accept(rte_mbuf* frame, const wire::Packet& packet, Source source) {
+    if (source != Source::port_with_icrc_checked && !wire::icrc_is_valid(packet)) {
         if (!nic_.accepts_bad_icrc) {
             drop(Counter::rx_drop_icrc, frame);
             return false;

@@ -58,7 +58,7 @@ private:
     // A turn, in worker_turn.cpp.
     bool turn(Time now);
     void move_frames_alone();
-    void move_frames_with_helper();
+    bool move_frames_with_helper();
     void start_helper_job(const dma::Helper::Job& job);
     void finish_helper_job();
     template <class Step>

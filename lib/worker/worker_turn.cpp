@@ -17,7 +17,12 @@ bool Worker::turn(Time now) {
         bell.doorbell->collect([&](uint32_t qp_index) { bell.queue->ring(qp_index); });
     for (DeviceQueue* queue : queues_) queue->begin_turn(now);
 
-    helper_&& policy_.may_use_helper(now) ? move_frames_with_helper() : move_frames_alone();
+    was_helped_ = false;
+    if (!helper_ || !policy_.may_use_helper(now)) {
+        move_frames_alone();
+    } else if (move_frames_with_helper()) {
+        policy_.note_helper_turn(now, Clock::now(), was_helped_);
+    }
 
     bool worked = false;
     size_t bytes = 0;
@@ -27,7 +32,6 @@ bool Worker::turn(Time now) {
         if (was_helped_ && moved > 0) ++queue->counters()[transport::Counter::dma_helper_bursts];
         bytes += moved;
     }
-    was_helped_ = false;
     if (worked) policy_.note_work(now, Clock::now(), bytes);
     return worked;
 }
@@ -48,8 +52,8 @@ void Worker::move_frames_alone() {
 // One core gathers the payloads of the outgoing burst while the other scatters the incoming one.
 // Moving a payload between two cores' caches costs as much as copying it. So the core that has
 // gathered a burst also scatters it, if it comes back through the built-in switch, and the two
-// cores swap jobs at each turn.
-void Worker::move_frames_with_helper() {
+// cores swap jobs at each turn. Returns whether there was a job for the helper.
+bool Worker::move_frames_with_helper() {
     const dma::Helper::Job check_icrcs = [this] { for_each_queue(&DeviceQueue::check_icrcs); };
     const dma::Helper::Job scatter = [this] { for_each_queue(&DeviceQueue::scatter); };
     const dma::Helper::Job gather = [this] { for_each_queue(&DeviceQueue::gather); };
@@ -66,7 +70,10 @@ void Worker::move_frames_with_helper() {
         if (!queue->port_is_internal() || !gathered_here_) bytes_in += queue->bytes_arrived();
     }
     const bool helper_scatters = bytes_in >= WorkerPolicy::kLeastForHelper;
-    if (helper_scatters) start_helper_job(check_icrcs);
+    if (helper_scatters) {
+        for_each_queue(&DeviceQueue::list_unchecked);
+        start_helper_job(check_icrcs);
+    }
 
     size_t bytes_out = 0;
     for (DeviceQueue* queue : queues_) {
@@ -75,15 +82,16 @@ void Worker::move_frames_with_helper() {
         bytes_out += queue->bytes_to_gather();
     }
 
-    gathered_here_ = helper_scatters || bytes_out < WorkerPolicy::kLeastForHelper;
+    const bool helper_gathers = !helper_scatters && bytes_out >= WorkerPolicy::kLeastForHelper;
+    gathered_here_ = !helper_gathers;
     if (helper_scatters) {
-        await_helper();
         for_each_queue(&DeviceQueue::receive);
+        await_helper();
         start_helper_job(scatter);
         gather();
         for_each_queue(use_external_ports);
     } else {
-        if (!gathered_here_) start_helper_job(gather);
+        if (helper_gathers) start_helper_job(gather);
         for_each_queue(use_external_ports);
         for_each_queue(&DeviceQueue::receive);
         scatter();
@@ -95,6 +103,7 @@ void Worker::move_frames_with_helper() {
         queue->send_frames();
         if (queue->port_is_internal()) queue->write_port();
     }
+    return helper_scatters || helper_gathers;
 }
 
 void Worker::start_helper_job(const dma::Helper::Job& job) {

@@ -164,6 +164,30 @@ TEST_CASE("programs whose streams keep breaking are seldom told to sleep") {
     CHECK(streams < 20);
 }
 
+TEST_CASE("a helper is kept while it keeps up, or is only sometimes late") {
+    VirtualWorker worker;
+    worker.work(1ms, kBulk);
+    for (int turns = 0; turns < 1000; ++turns) {
+        REQUIRE(worker.policy.may_use_helper(worker.now));
+        worker.policy.note_helper_turn(worker.now, worker.now + 20us, turns % 10 == 0);
+        worker.work(20us, kBulk);
+    }
+}
+
+TEST_CASE("a helper that never gets its core is seldom tried") {
+    VirtualWorker worker;
+    int tries = 0;
+    for (int turns = 0; turns < 50'000; ++turns) {
+        if (worker.policy.may_use_helper(worker.now)) {
+            ++tries;
+            worker.policy.note_helper_turn(worker.now, worker.now + 20us, false);
+        }
+        worker.work(20us, kBulk);
+    }
+    CHECK(tries > 0);
+    CHECK(tries < 1000);
+}
+
 struct VirtualThread {
     static Duration longest_gap() { return 1us; }
     bool is_real_time() const { return real_time; }
