@@ -274,7 +274,8 @@ TEST_CASE_METHOD(OpenDevice, "a context takes its objects with it, and says what
     make<QpHandle>(qp_request());
     QueuePair& member = pair(make<QpHandle>(qp_request(IBV_QPT_UD)));
     const size_t macs = device.stack().macs().size();
-    member.attach(*wire::Gid::parse("239.0.0.1"));
+    member.attach(*wire::Gid::parse("239.0.0.7"));
+    REQUIRE(device.stack().macs().size() == macs + 1);
     const uint32_t qpn = member.qp.number;
     context.reset();
 

@@ -41,7 +41,9 @@ public:
     explicit Reader(Capture& capture, std::optional<unsigned> only = {})
         : capture_(capture),
           id(capture.start(std::move(pipe_.writer), {"first", "second"}, only,
-                           [this](int code) { error = code; })) {}
+                           [this](int code) { error = code; })) {
+        std::signal(SIGPIPE, SIG_IGN);  // as the daemon does
+    }
 
     // All that has been recorded since the last time.
     Records take() {
@@ -125,7 +127,6 @@ TEST_CASE("a reader that falls behind loses frames, and is told how many") {
 }
 
 TEST_CASE("a full disk fails a capture, but a reader that leaves does not") {
-    std::signal(SIGPIPE, SIG_IGN);
     Capture capture;
     Reader reader(capture);
     reader.hang_up();

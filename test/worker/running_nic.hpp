@@ -73,6 +73,9 @@ public:
             queue.set_filter(filter);
             nic.queues.push_back(&queue);
             worker.add_queue(queue);
+            Bell& bell = bells_.emplace_back();
+            worker.add_doorbell(bell.doorbell, queue, bell.wake_event.get());
+            bell.doorbell.worker_asleep = 0;  // until it has started, and gone to sleep
         }
         for (Worker& worker : workers)
             threads_.emplace_back([&worker, options] { worker.run(options.with_helper); });
@@ -105,7 +108,16 @@ public:
         nic.tables.qps.insert(qp);
         return qp;
     }
-    const abi::Ring& newest_send_ring() const { return rings_[rings_.size() - 2]; }
+    // An empty SEND on the newest QP, as the verbs library posts it.
+    void post() {
+        const abi::Ring& ring = rings_[rings_.size() - 2];
+        const uint32_t index = ring.header().produced;
+        wire::store_raw(ring.slot(index), abi::SendWqe{.opcode = IBV_WR_SEND});
+        Bell& bell = bells_[qps_.back().engine];
+        if (ring.publish_needs_doorbell(index + 1) &&
+            bell.doorbell.ring_needs_wake(qps_.back().number))
+            ::eventfd_write(bell.wake_event.get(), 1);
+    }
 
     // From the peer. Each WRITE has the low byte of its PSN as its payload, and a place of its own.
     Frame write(uint32_t qpn, uint32_t psn) const { return write(qpn, psn, inbound); }
@@ -133,10 +145,11 @@ public:
         REQUIRE(eventually([&] { return port.sent_count() >= count; }));
         return port.take_sent();
     }
-    // A call runs on the caller's thread only while its worker sleeps.
+    // A call runs on the caller's thread only while its worker sleeps, or before it starts.
     void await_sleep() {
         for (Worker& worker : workers)
             REQUIRE(eventually([&] {
+                if (!bells_[worker.index].doorbell.worker_asleep) return false;
                 std::thread::id ran_on;
                 worker.call([&] { ran_on = std::this_thread::get_id(); });
                 return ran_on == std::this_thread::get_id();
@@ -171,6 +184,11 @@ public:
     std::atomic<unsigned> control_wakes = 0;
 
 private:
+    struct Bell {
+        abi::Doorbell doorbell{};
+        Fd wake_event{::eventfd(0, EFD_CLOEXEC)};
+    };
+
     wire::Headers request(wire::Operation operation, uint32_t qpn, uint32_t psn,
                           uint32_t length) const {
         return {.opcode = wire::opcode(wire::Service::rc, operation),
@@ -190,6 +208,7 @@ private:
     test::Cq cq_{4};  // nothing completes in these tests
     std::deque<test::OwnedRing> rings_;
     std::deque<transport::Qp> qps_;
+    std::deque<Bell> bells_;
     std::mutex notes_lock_;
     std::vector<std::string> notes_;
     std::vector<std::jthread> threads_;

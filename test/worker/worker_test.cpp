@@ -222,23 +222,12 @@ TEST_CASE("a sleeping worker polls a port that cannot wake it") {
 }
 
 TEST_CASE_METHOD(RunningNic, "no post is missed, at whatever moment the worker falls asleep") {
-    Worker& worker = workers[GENERATE(0, 1)];
-    const uint32_t qpn = add_qp(worker.index, IBV_QPT_UC).number;
-    const abi::Ring& ring = newest_send_ring();
-    const auto doorbell = std::make_unique<abi::Doorbell>();
-    const Fd event(::eventfd(0, EFD_CLOEXEC));
-    worker.call([&] { worker.add_doorbell(*doorbell, queues[worker.index], event.get()); });
-
-    for (uint32_t posted = 0; posted < 100; ++posted) {
-        posted % 10 == 0 ? await_sleep() : std::this_thread::sleep_for(posted * 4us);
-        wire::store_raw(ring.slot(posted), abi::SendWqe{.opcode = IBV_WR_SEND});
-        if (ring.publish_needs_doorbell(posted + 1) && doorbell->ring_needs_wake(qpn))
-            ::eventfd_write(event.get(), 1);
-        CHECK(eventually([&] { return port.sent_count() > posted; }));
-        if (port.sent_count() <= posted) break;
+    add_qp(GENERATE(0, 1), IBV_QPT_UC);
+    for (uint32_t psn = 0; psn < 100; ++psn) {
+        psn % 10 == 0 ? await_sleep() : std::this_thread::sleep_for(psn * 4us);
+        post();
+        REQUIRE(psns_of(await_sent(1)) == Psns{psn});
     }
-    worker.call([&] { worker.remove_doorbell(*doorbell, event.get()); });
-    CHECK(psns_of(port.take_sent()) == first_psns(100));
 }
 
 TEST_CASE_METHOD(RunningNic, "a call that fails throws in its caller, and the worker goes on") {
