@@ -101,7 +101,12 @@ Queue::Progress Queue::run_in_place(std::span<const Copy> copies) {
         end = *address + copy.size;
     }
     if (pieces == 0) return {};
-    size_t moved = space.transfer(direction, {local_.data(), locals}, {remote_.data(), pieces});
+    // For one page, /proc/PID/mem is quicker than process_vm_readv, which checks permissions anew.
+    // It is not for writes, since the kernel's memcpy there may store a word twice.
+    const bool is_lone_read = reading && locals == 1 && copies.front().address.pin;
+    size_t moved =
+        is_lone_read ? space.force(direction, local_[0], remote_[0])
+                     : space.transfer(direction, {local_.data(), locals}, {remote_.data(), pieces});
     Progress progress;
     for (const iovec& local : std::span(local_).first(locals)) {
         const bool is_gap = local.iov_base == gap_.data();
