@@ -71,6 +71,14 @@ def test_without_process_vm(lab, tree, make_scene):
         scene.culprit(case).finish()
 
 
+def test_atomic_write_is_refused_without_process_vm(lab, host, tree):
+    daemon = host.daemon(program=daemon_under(lab, f"{tree.program('deny-calls')} --process-vm"))
+    check = tree.program("placement-check")
+    server, _ = run_pair(daemon.using("--explain"), daemon, f"{check} no-single-store heap 1 1")
+    assert "only through /proc/self/mem" in server.stderr
+    run_pair(daemon, daemon, f"{check} flush heap 1 1")
+
+
 @pytest.mark.parametrize("scope", [1, 2])
 def test_under_yama(soft_roce, tree, scope):
     """1 lets a client name its tracer, and 2 lets no ordinary user trace at all."""

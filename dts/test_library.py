@@ -3,12 +3,11 @@
 import itertools
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
 
-from framework.lab import CACHE, Unavailable, require
+from framework.lab import CACHE, newer_rdma_core, require
 from framework.process import wait_until
 from framework.rdma_cm import run_rping
 from framework.runner import run_pair
@@ -44,14 +43,7 @@ def nic(module_lab):
 
 @pytest.fixture(scope="module")
 def newer(module_lab):
-    """The prefix of conda-forge's rdma-core, where an ordinary user can read it."""
-    if not (CACHE / "rdma-core/lib/libibverbs.so.1").exists():
-        raise Unavailable("conda-forge's rdma-core is missing: install micromamba, then run "
-                          "devtools/install-packages test")
-    prefix = module_lab.directory / "rdma-core"
-    for name in "bin", "lib":
-        shutil.copytree(CACHE / "rdma-core" / name, prefix / name, symlinks=True)
-    return prefix
+    return newer_rdma_core(module_lab)
 
 
 @pytest.mark.parametrize("release", ["installed", "newer"])
@@ -220,6 +212,42 @@ int main(void) {
     assert(!ibv_alloc_dmah(context, &(struct ibv_dmah_init_attr){0}) && errno == EOPNOTSUPP);
     assert(ibv_query_comp_cntr_caps(context, &(struct ibv_comp_cntr_caps){0}) == EOPNOTSUPP);
     assert(ibv_wr_opcode_str(IBV_WR_SEND));
+
+    // A QP that is connected to itself, for verbs whose place in ibv_qp_ex is new.
+    static uint64_t word, value = 0x0102030405060708;
+    int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_FLUSH_GLOBAL;
+    uint32_t key = ibv_reg_mr(pd, &word, 8, access)->rkey;
+    struct ibv_cq* cq = ibv_create_cq(context, 2, NULL, NULL, 0);
+    struct ibv_qp* qp = ibv_create_qp_ex(context, &(struct ibv_qp_init_attr_ex){
+        .send_cq = cq, .recv_cq = cq, .cap = {2}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1, .pd = pd,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .send_ops_flags = IBV_QP_EX_WITH_FLUSH | IBV_QP_EX_WITH_ATOMIC_WRITE});
+    struct ibv_qp_attr to = {
+        .port_num = 1, .qp_access_flags = access, .path_mtu = IBV_MTU_1024, .max_rd_atomic = 1,
+        .max_dest_rd_atomic = 1, .dest_qp_num = qp->qp_num,
+        .ah_attr = {.grh = {.sgid_index = 1, .hop_limit = 1}, .is_global = 1, .port_num = 1}};
+    ibv_query_gid(context, 1, 1, &to.ah_attr.grh.dgid);
+    const int masks[] = {
+        IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
+        IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MIN_RNR_TIMER |
+            IBV_QP_MAX_DEST_RD_ATOMIC,
+        IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+            IBV_QP_MAX_QP_RD_ATOMIC};
+    for (to.qp_state = IBV_QPS_INIT; to.qp_state <= IBV_QPS_RTS; ++to.qp_state)
+        assert(ibv_modify_qp(qp, &to, IBV_QP_STATE | masks[to.qp_state - IBV_QPS_INIT]) == 0);
+
+    struct ibv_qp_ex* ex = ibv_qp_to_qp_ex(qp);
+    ibv_wr_start(ex);
+    ibv_wr_flush(ex, key, (uintptr_t)&word, 8, 0, IBV_FLUSH_RANGE);
+    assert(ibv_wr_complete(ex) == EINVAL);
+    ibv_wr_start(ex);
+    ibv_wr_atomic_write(ex, key, (uintptr_t)&word, &value);
+    ibv_wr_flush(ex, key, 0, SIZE_MAX, IBV_FLUSH_GLOBAL, IBV_FLUSH_MR);
+    assert(ibv_wr_complete(ex) == 0);
+    struct ibv_wc done[2];
+    for (int got = 0; got < 2;) got += ibv_poll_cq(cq, 1, &done[got]);
+    assert(!done[0].status && done[0].opcode == IBV_WC_ATOMIC_WRITE && word == value);
+    assert(!done[1].status && done[1].opcode == IBV_WC_FLUSH);
 }"""
 
 

@@ -21,7 +21,6 @@ SKIPS = {
     r"^Extended CQ is not supported": 4,
     r"no huge pages": 3,
     r"^Importing a device|^Some object imports": 2,
-    r"^Extended QP is not supported": 1,
 }
 
 

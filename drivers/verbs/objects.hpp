@@ -66,7 +66,7 @@ struct Srq : ibv_srq {
     ReceiveRing<Context> receives;
 };
 
-struct Qp : ibv_qp_ex {
+struct Qp : abi::QpEx {
     using Base = ibv_qp_ex;
 
     // One thread may change the state while another posts.

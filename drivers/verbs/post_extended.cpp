@@ -79,6 +79,15 @@ void add_extended_ops(Qp& qp) {
     qp.wr_atomic_fetch_add = [](Ex ex, uint32_t key, uint64_t address, uint64_t add) {
         begin(ex, IBV_WR_ATOMIC_FETCH_AND_ADD, 0, {address, key, add});
     };
+    qp.wr_atomic_write = [](Ex ex, uint32_t key, uint64_t address, const void* bytes) {
+        begin(ex, IBV_WR_ATOMIC_WRITE, 0, {address, key});
+        amend(ex, [&](Qp& own) { return own.sends.set_atomic_write(bytes); });
+    };
+    qp.wr_flush = [](Ex ex, uint32_t key, uint64_t address, size_t length, uint8_t type,
+                     uint8_t level) {
+        begin(ex, abi::kWrFlush, 0, {address, key});
+        amend(ex, [&](Qp& own) { return own.sends.set_flush(length, {type, level}); });
+    };
     qp.wr_bind_mw = [](Ex ex, ibv_mw* window, uint32_t key, const ibv_mw_bind_info* info) {
         begin(ex, IBV_WR_BIND_MW);
         amend(ex, [&](Qp& own) { return own.sends.set_bind(window, key, *info); });

@@ -4,9 +4,6 @@
 namespace uroce::verbs {
 namespace {
 
-// An ibv_qp_create_send_ops_flags bit is at its opcode's position.
-static_assert(IBV_QP_EX_WITH_SEND_WITH_INV == 1 << IBV_WR_SEND_WITH_INV);
-
 template <class Visit>
 void for_each_cq(Qp& qp, Visit visit) {
     if (qp.qp_base.send_cq) visit(ours<Cq>(qp.qp_base.send_cq));
@@ -14,13 +11,12 @@ void for_each_cq(Qp& qp, Visit visit) {
         visit(ours<Cq>(qp.qp_base.recv_cq));
 }
 
-// A bit for each ibv_wr_opcode that the type has.
-uint32_t opcodes_of(ibv_qp_type type) {
+uint64_t send_ops_of(ibv_qp_type type) {
     if (type == IBV_QPT_XRC_RECV) return 0;
-    uint32_t bits = 0;
-    for (uint32_t opcode = 0; opcode < abi::kWrOpcodes.size(); ++opcode)
-        bits |= uint32_t{abi::wr_opcode(opcode).is_offered_by(abi::service_of(type))} << opcode;
-    return bits;
+    uint64_t flags = 0;
+    for (const abi::WrOpcode& opcode : abi::kWrOpcodes)
+        if (opcode.is_offered_by(abi::service_of(type))) flags |= opcode.send_ops_flag;
+    return flags;
 }
 
 void open_queues(Qp& qp, const ibv_qp_cap& asked, const abi::CreateQp::Reply& reply) {
@@ -45,9 +41,9 @@ void check_request(Context& context, const ibv_qp_init_attr_ex& wanted) {
                        "ibv_create_qp_ex: comp_mask {:#x} or create_flags ask for an offload",
                        mask);
     if ((mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
-        (wanted.send_ops_flags & ~uint64_t{opcodes_of(wanted.qp_type)}))
+        (wanted.send_ops_flags & ~send_ops_of(wanted.qp_type)))
         context.reject(EOPNOTSUPP, "ibv_create_qp_ex: this QP type lacks send_ops_flags {:#x}",
-                       wanted.send_ops_flags & ~uint64_t{opcodes_of(wanted.qp_type)});
+                       wanted.send_ops_flags & ~send_ops_of(wanted.qp_type));
 }
 
 std::unique_ptr<Qp> new_qp(Context& context, void* qp_context, ibv_qp_type type) {

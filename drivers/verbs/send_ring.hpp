@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -33,6 +34,10 @@ public:
 
     // Adds a whole request to the batch, or nothing. A datagram still needs its destination.
     int add(const ibv_send_wr& wr) {
+        if (const uint32_t opcode = wr.opcode; opcode > IBV_WR_TSO)
+            return abi::wr_opcode(opcode).send_ops_flag
+                       ? fail_post(EINVAL, "opcode {} needs its ibv_wr_* function", opcode)
+                       : fail_post(EINVAL, "the device has no opcode {}", opcode);
         if (const int error = begin(wr.opcode, wr.wr_id, wr.send_flags)) return error;
         const int error = describe(wr);
         if (error) abandon_last();
@@ -43,7 +48,6 @@ public:
     // type fails in its completion.
     int begin(uint32_t opcode, uint64_t wr_id, unsigned flags) {
         constexpr unsigned kPassedOn = IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED;
-        if (opcode > IBV_WR_TSO) return fail_post(EINVAL, "the device has no opcode {}", opcode);
         const uint32_t taken = built_ - freed_.load(std::memory_order_acquire);
         if (!admits(slots_, taken + 1ULL, "outstanding requests", "max_send_wr"))
             return fail_post(ENOMEM,
@@ -97,6 +101,22 @@ public:
         return 0;
     }
 
+    int set_atomic_write(const void* bytes) {
+        wqe().length = sizeof(uint64_t);
+        std::memcpy(&wqe().rdma.swap_or_add, bytes, sizeof(uint64_t));
+        return 0;
+    }
+
+    int set_flush(size_t length, abi::Feth feth) {
+        if (!feth.is_valid())
+            return fail_post(EINVAL, "a FLUSH cannot have type {} and level {}", feth.type,
+                             feth.level);
+        wqe().immediate = feth.encode();
+        // A region can be longer than a RETH can say.
+        wqe().length = feth.level == abi::kFlushRegion ? 0 : std::min<size_t>(length, UINT32_MAX);
+        return 0;
+    }
+
     bool is_building() const { return built_ != posted_; }
     void abandon_last() { --built_; }
     void abandon_batch() { built_ = posted_; }
@@ -130,7 +150,7 @@ private:
     }
 
     static bool gathers(const abi::SendWqe& request) {
-        return abi::wr_opcode(request.opcode).has_payload;
+        return abi::wr_opcode(request.opcode).gathers;
     }
     static ibv_sge* sges_of(abi::SendWqe& request) {
         return reinterpret_cast<ibv_sge*>(&request + 1);

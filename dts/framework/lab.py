@@ -22,6 +22,17 @@ def require(*programs: str) -> None:
             raise Unavailable(f"{program} is not installed")
 
 
+def newer_rdma_core(workspace: Workspace) -> Path:
+    """Copies conda-forge's rdma-core to where an ordinary user can read it. Returns the prefix."""
+    if not (CACHE / "rdma-core/lib/libibverbs.so.1").exists():
+        raise Unavailable("conda-forge's rdma-core is missing: install micromamba, then run "
+                          "devtools/install-packages test")
+    prefix = workspace.directory / "rdma-core"
+    for name in "bin", "lib":
+        shutil.copytree(CACHE / "rdma-core" / name, prefix / name, symlinks=True)
+    return prefix
+
+
 class Lab(Workspace):
     def __init__(self, tree: Tree) -> None:
         super().__init__(tree)

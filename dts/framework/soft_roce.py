@@ -21,6 +21,7 @@ _RXE_ADDRESSES = {"ipv4": "192.0.2.2", "ipv6": "2001:db8::2", "vlan": "198.51.10
 _CONFIG = f"""
 [[device]]
 interface = "uplink"
+soft_roce_flush_icrc = true
 address = [{{ip = "{_OUR_ADDRESSES["vlan"]}/24", vlan = {VLAN}}}]
 """
 

@@ -2,6 +2,8 @@ executable('verbs-check', 'verbs_check/main.cpp', dependencies: [base, ibverbs, 
 executable('verbs-mistakes', 'verbs_mistakes.cpp', dependencies: [base, ibverbs],
     override_options: test_options)
 executable('verbs-timing', 'verbs_timing.cpp', dependencies: [base, ibverbs])
+executable('placement-check', 'placement_check.cpp', dependencies: [base, ibverbs],
+    override_options: 'optimization=1')
 executable('address-probe', 'address_probe.cpp', dependencies: [wire, dv])
 
 executable('verbs-features',

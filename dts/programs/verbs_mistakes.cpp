@@ -190,7 +190,8 @@ Mistakes with_posting() {
             s.link(); s.post(IBV_WR_SEND, IBV_WC_SUCCESS); completes(s.cq_b, IBV_WC_SUCCESS); }},
         {"send-after-reset", [](Scene& s) {
             s.link(); must(s.modify(IBV_QPS_RESET, IBV_QP_STATE), "reset a QP"); refused(s.post()); }},
-        {"unknown-opcode", [](Scene& s) { s.link(); s.request.opcode = IBV_WR_ATOMIC_WRITE; refused(s.post()); }},
+        {"unknown-opcode", [](Scene& s) { s.link(); s.request.opcode = ibv_wr_opcode(31); refused(s.post()); }},
+        {"extended-opcode", [](Scene& s) { s.link(); s.request.opcode = IBV_WR_ATOMIC_WRITE; refused(s.post()); }},
         {"write-on-ud", [](Scene& s) { s.link_datagrams(); s.post(IBV_WR_RDMA_WRITE, IBV_WC_LOC_QP_OP_ERR); }},
         {"handle-of-other-pd", [](Scene& s) {
             s.link_datagrams(); s.ah = create_ah(s.other_pd.get(), s.gid); s.request.wr.ud.ah = s.ah.get();

@@ -135,7 +135,7 @@ struct SendWqe {
     struct Rdma {
         uint64_t address;
         uint32_t rkey;
-        uint64_t swap_or_add;
+        uint64_t swap_or_add;  // or the bytes of an ATOMIC WRITE
         uint64_t compare;
     };
     struct Datagram {
@@ -156,7 +156,7 @@ struct SendWqe {
     uint8_t flags;
     uint16_t sge_count;
     uint32_t length;     // of the whole payload, saturated
-    uint32_t immediate;  // or the key to invalidate, or a window's new key
+    uint32_t immediate;  // or the key to invalidate, a window's new key, or the FETH
     uint32_t srq_number;
     union {
         Rdma rdma;

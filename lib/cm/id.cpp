@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "abi/flush.hpp"
+
 namespace uroce::cm {
 namespace {
 
@@ -35,7 +37,8 @@ void set_initial(const Id& id, ib_uverbs_qp_attr& qp) {
     } else if (id.state >= State::connecting) {
         qp.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
         if (id.negotiated.responder_resources > 0)
-            qp.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+            qp.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
+                                  abi::kAccessFlushGlobal | abi::kAccessFlushPersistent;
     }
 }
 

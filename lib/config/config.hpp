@@ -32,6 +32,7 @@ struct Device {
     uint32_t vendor_id = kDefaultVendorId;
     uint32_t part_id = kDefaultPartId;
     bool accept_bad_icrc = false;
+    bool soft_roce_flush_icrc = false;
     bool congestion_control = true;
     bool is_default = false;  // no file describes it, so on the switch it mirrors the host
     std::string place;        // "FILE:LINE: ", for errors that show only when the port is opened

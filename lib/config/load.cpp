@@ -20,9 +20,10 @@ constexpr uint32_t kHighestMtu = 16128;
 
 const Section kTop{"the top of the file", {"idle", "group", "seed", "faults", "switch", "device"}};
 const Section kSwitch{"[switch]", {"rate", "queue"}};
-const Section kDevice{"[[device]]",
-                      {"name", "port", "interface", "mac", "mtu", "roce", "vendor_id", "part_id",
-                       "accept_bad_icrc", "congestion_control", "address", "neighbor"}};
+const Section kDevice{
+    "[[device]]",
+    {"name", "port", "interface", "mac", "mtu", "roce", "vendor_id", "part_id", "accept_bad_icrc",
+     "soft_roce_flush_icrc", "congestion_control", "address", "neighbor"}};
 const Section kAddress{"[[device.address]]", {"ip", "vlan", "mac", "gateway"}};
 const Section kNeighbor{"[[device.neighbor]]", {"ip", "mac", "vlan"}};
 
@@ -132,6 +133,8 @@ Device read_device(const Value& value, size_t index, Claims& daemon) {
     if (const auto id = table.find("vendor_id")) device.vendor_id = id->integer(0, 0xffffff);
     if (const auto id = table.find("part_id")) device.part_id = id->integer(0, 0xffff);
     if (const auto accept = table.find("accept_bad_icrc")) device.accept_bad_icrc = accept->flag();
+    if (const auto mimic = table.find("soft_roce_flush_icrc"))
+        device.soft_roce_flush_icrc = mimic->flag();
     if (const auto control = table.find("congestion_control"))
         device.congestion_control = control->flag();
 

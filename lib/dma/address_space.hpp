@@ -26,6 +26,8 @@ public:
     virtual size_t force(Direction direction, iovec local, iovec remote) {
         return transfer(direction, {&local, 1}, {&remote, 1});
     }
+    // Whether a transfer to one aligned word is a single store.
+    virtual bool takes_single_stores() const { return true; }
     // Tells a missing page from a missing program.
     virtual bool exists() { return true; }
 
@@ -40,6 +42,7 @@ struct Address {
     // If set, the value is the address at registration, and this knows where the pages are now.
     Pin* pin = nullptr;
 
+    bool takes_single_stores() const { return !space || space->takes_single_stores(); }
     bool operator==(const Address&) const = default;
 };
 

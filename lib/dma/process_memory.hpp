@@ -22,6 +22,9 @@ public:
 
     size_t force(Direction direction, iovec local, iovec remote) override;
     bool exists() override;
+    // process_vm_writev moves a word with one instruction. The file goes through the kernel's
+    // memcpy, which on many CPUs stores 8 bytes twice: as the first word and as the last.
+    bool takes_single_stores() const override { return by_pid_; }
 
     // Whether the process has every right that the daemon has.
     bool is_trusted() const { return trusted_; }

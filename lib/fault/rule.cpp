@@ -30,6 +30,8 @@ constexpr Word<Kind> kKinds[] = {
     {"read", Kind::read},
     {"read-response", Kind::read_response},
     {"atomic", Kind::atomic},
+    {"atomic-write", Kind::atomic_write},
+    {"flush", Kind::flush},
     {"ack", Kind::acknowledge},
     {"atomic-ack", Kind::atomic_acknowledge},
     {"cnp", Kind::cnp},

@@ -1,5 +1,6 @@
 #include "objects/attributes.hpp"
 
+#include "abi/flush.hpp"
 #include "base/text.hpp"
 #include "objects/device.hpp"
 
@@ -31,8 +32,9 @@ std::pair<uint8_t, uint8_t> speed_and_width(uint32_t megabits) {
 ibv_device_attr_ex device_attributes(const Device& device) {
     constexpr uint32_t kSendAndReceive = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV;
     constexpr uint32_t kUnreliable = kSendAndReceive | IBV_ODP_SUPPORT_SRQ_RECV;
-    constexpr uint32_t kReliable =
-        kUnreliable | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    constexpr uint32_t kReliable = kUnreliable | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ |
+                                   IBV_ODP_SUPPORT_ATOMIC | abi::kOdpSupportFlush |
+                                   abi::kOdpSupportAtomicWrite;
     const abi::Capabilities limits = device.limits();
 
     ibv_device_attr_ex all{};
@@ -69,7 +71,8 @@ ibv_device_attr_ex device_attributes(const Device& device) {
     basic.local_ca_ack_delay = 15;
     basic.phys_port_cnt = all.phys_port_cnt_ex = 1;
 
-    all.device_cap_flags_ex = basic.device_cap_flags;
+    all.device_cap_flags_ex =
+        basic.device_cap_flags | abi::kDeviceFlushGlobal | abi::kDeviceAtomicWrite;
     all.odp_caps = {IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
                     {kReliable, kUnreliable | IBV_ODP_SUPPORT_WRITE, kUnreliable}};
     all.xrc_odp_caps = kReliable & ~IBV_ODP_SUPPORT_RECV;

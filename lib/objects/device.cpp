@@ -39,7 +39,8 @@ Device::Device(Services& services, unsigned index, const config::Device& config,
            .pool = services.pool,
            .faults = services.faults,
            .capture = services.capture,
-           .accepts_bad_icrc = config.accept_bad_icrc},
+           .accepts_bad_icrc = config.accept_bad_icrc,
+           .soft_roce_flush_icrc = config.soft_roce_flush_icrc},
       stack_(settings_with({}),
              [this](wire::Bytes frame) { send(frame, addressing::NextHop::kPort); }) {
     nic_.wake_control = [&] { services.loop.wake(); };

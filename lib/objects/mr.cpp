@@ -1,14 +1,19 @@
 #include "objects/mr.hpp"
 
+#include "abi/flush.hpp"
+
 namespace uroce::objects {
 namespace {
 
-constexpr uint32_t kKnownAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
-                                  IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
-                                  IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |
-                                  IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB;
+constexpr uint32_t kKnownAccess =
+    IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+    IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND |
+    IBV_ACCESS_HUGETLB | abi::kAccessFlushGlobal;
 
 void check_region(const abi::RegisterRegion& request, uint32_t access, uint64_t most) {
+    // Soft-RoCE, too, refuses this for all but persistent memory.
+    if (access & abi::kAccessFlushPersistent)
+        fail(EINVAL, "IBV_ACCESS_FLUSH_PERSISTENT: the device cannot make any memory persistent");
     if (access & ~kKnownAccess)
         fail(EINVAL, "access has unknown bits {:#x}", access & ~kKnownAccess);
     if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) &&

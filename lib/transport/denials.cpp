@@ -1,6 +1,7 @@
 // Why a key was refused, in words. Each function repeats a check of keys.cpp that has just failed.
 #include <fmt/core.h>
 
+#include "abi/flush.hpp"
 #include "transport/keys.hpp"
 
 namespace uroce::transport {
@@ -23,6 +24,8 @@ const char* name_of_access(uint32_t rights) {
     case IBV_ACCESS_REMOTE_WRITE: return "IBV_ACCESS_REMOTE_WRITE";
     case IBV_ACCESS_REMOTE_READ: return "IBV_ACCESS_REMOTE_READ";
     case IBV_ACCESS_REMOTE_ATOMIC: return "IBV_ACCESS_REMOTE_ATOMIC";
+    case abi::kAccessFlushGlobal: return "IBV_ACCESS_FLUSH_GLOBAL";
+    case abi::kAccessFlushPersistent: return "IBV_ACCESS_FLUSH_PERSISTENT";
     default: return "IBV_ACCESS_MW_BIND";
     }
 }

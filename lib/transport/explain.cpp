@@ -91,11 +91,11 @@ string describe(const Request& request) {
                        wqe.rdma.rkey);
 }
 
-string denial(const QpContext& qp, const Accessor& who, const RemoteAccess& access) {
+string denial(const QpContext& qp, const Accessor& who, const RemoteAccess& access,
+              uint32_t right) {
     return fmt::format(
         "{} {}", describe(access),
-        qp.env.tables.keys.why_denied(who, access.rkey, access.address, access.length,
-                                      abi::remote_access_for(access.kind)));
+        qp.env.tables.keys.why_denied(who, access.rkey, access.address, access.length, right));
 }
 
 // The first SGE that is at fault, or else how much they all hold.
@@ -141,6 +141,7 @@ string why_not_executed(const QpContext& qp, Verdict verdict, const wire::Packet
         access = {info.kind, headers.rkey, headers.address,
                   info.kind == Kind::atomic ? uint32_t{sizeof(uint64_t)} : headers.length};
     const ReceiveRequest& receive = receives.request();
+    const uint32_t right = abi::remote_access_for(info.kind, headers.feth);
 
     switch (verdict) {
     case Verdict::no_receive: return "no receive is posted";
@@ -154,20 +155,29 @@ string why_not_executed(const QpContext& qp, Verdict verdict, const wire::Packet
         return fmt::format("it carries {} bytes, and the path MTU is {}", packet.payload.size(),
                            qp.mtu().bytes());
     case Verdict::wrong_length:
+        if (info.kind == Kind::atomic_write)
+            return fmt::format("its length is {} and it carries {} bytes, but both must be 8",
+                               headers.length, packet.payload.size());
         return fmt::format("its {} bytes do not add up to a {}", packet.payload.size(),
                            describe(access));
     case Verdict::unknown_srq:
         return fmt::format("the QP's XRC domain has no SRQ {}", headers.srq_number);
     case Verdict::not_enabled:
         return fmt::format("qp_access_flags lacks {}",
-                           name_of_access(abi::remote_access_for(info.kind)));
+                           name_of_access(right & ~qp.attributes.qp_access_flags));
     case Verdict::misaligned:
-        return fmt::format("address {:#x} is not 8-byte aligned", headers.address);
+        return fmt::format(
+            "{} {:#x} is not 8-byte aligned",
+            headers.address % sizeof(uint64_t) ? "address" : "the memory behind IOVA",
+            headers.address);
+    case Verdict::no_single_store:
+        return "the daemon may reach that memory only through /proc/self/mem, where the kernel "
+               "can store a word twice";
     case Verdict::too_many_reads:
         return fmt::format(
             "more READs and atomics are outstanding than max_dest_rd_atomic, which is {}",
             qp.attributes.max_dest_rd_atomic);
-    case Verdict::access_denied: return denial(qp, receives.accessor(), access);
+    case Verdict::access_denied: return denial(qp, receives.accessor(), access, right);
     case Verdict::cannot_invalidate:
         return "its invalidation " +
                qp.env.tables.keys.why_not_invalidated(receives.accessor(), headers.rkey);
@@ -181,7 +191,11 @@ string why_not_executed(const QpContext& qp, Verdict verdict, const wire::Packet
     case Verdict::receive_unreachable:
         return fmt::format("in receive {:#x}, {}", receive.wqe.wr_id,
                            fault_in(qp, receives.owner(), receive.list(), IBV_ACCESS_LOCAL_WRITE));
-    default: return "the device does not support it";
+    default:
+        if (info.kind == Kind::flush)
+            return fmt::format("its FETH {:#x} has no known placement type and selectivity level",
+                               headers.feth);
+        return "the device does not support it";
     }
 }
 
@@ -218,6 +232,8 @@ void bad_request(QpContext& qp, const Request& request, ibv_wc_status status) {
     if (status == IBV_WC_LOC_LEN_ERR && request.opcode->kind == Kind::atomic)
         return TELL(qp, Blame::program, "an atomic needs 8 bytes for its result, not {}",
                     wqe.length);
+    if (status == IBV_WC_LOC_LEN_ERR && request.opcode->kind == Kind::atomic_write)
+        return TELL(qp, Blame::program, "an ATOMIC WRITE has 8 bytes, not {}", wqe.length);
     if (status == IBV_WC_LOC_LEN_ERR)
         return TELL(qp, Blame::program, "a message of {} bytes is above the limit of {}",
                     wqe.length, wire::kMaxMessage);
@@ -256,7 +272,7 @@ void bad_local_operation(QpContext& qp, const Request& request) {
 }
 
 void bad_buffer(QpContext& qp, const Request& request, ScatterList list) {
-    const uint32_t right = request.opcode->awaits_response() ? IBV_ACCESS_LOCAL_WRITE : 0;
+    const uint32_t right = request.opcode->scatters ? IBV_ACCESS_LOCAL_WRITE : 0;
     TELL(qp, Blame::program, "{}: {}", describe(request), fault_in(qp, qp.accessor(), list, right));
 }
 
@@ -275,6 +291,10 @@ void nak_received(QpContext& qp, const Request& request, wire::Syndrome nak) {
     const char* meaning = "";
     if (nak == wire::Syndrome::remote_access_error) {
         meaning = "remote access error: the key, range or rights are wrong there";
+    } else if (nak == wire::Syndrome::invalid_request &&
+               wire::is_on_one_word(request.opcode->kind) &&
+               request.wqe.rdma.address % sizeof(uint64_t) != 0) {
+        meaning = "invalid request: the address is not 8-byte aligned";
     } else if (nak == wire::Syndrome::invalid_request) {
         meaning = request.opcode->kind == Kind::send
                       ? "invalid request: its receive is too short, or its path MTU differs"
@@ -282,7 +302,7 @@ void nak_received(QpContext& qp, const Request& request, wire::Syndrome nak) {
     } else {
         blame = Blame::elsewhere;
         meaning = nak == wire::Syndrome::remote_operational_error
-                      ? "remote operational error: it could not use its own buffer"
+                      ? "remote operational error: it could not use its own memory"
                       : "a reserved code";
     }
     TELL(qp, blame, "{} refused {} with NAK {:#x}, {}", peer(qp), describe(request),
@@ -300,10 +320,13 @@ void resending(QpContext& qp, Counter reason, wire::Psn from) {
 
 void retries_exceeded(QpContext& qp, const Request& request) {
     const bool has_mac = qp.path.next_hop->target.load(std::memory_order_relaxed) != 0;
-    TELL(qp, Blame::elsewhere, "retries exceeded: {} frames to {} got no answer{} ({} to QP {})",
+    TELL(qp, Blame::elsewhere, "retries exceeded: {} frames to {} got no answer{} ({} to QP {}){}",
          qp.attributes.retry_cnt + 1, place(qp.path.envelope.destination, qp.path.envelope),
          has_mac ? "" : ", and its MAC is unknown or the source GID is gone", describe(request),
-         qp.attributes.dest_qp_num);
+         qp.attributes.dest_qp_num,
+         request.opcode->kind == Kind::flush
+             ? "; if the peer is Soft-RoCE, see soft_roce_flush_icrc"
+             : "");
 }
 
 void rnr_retries_exceeded(QpContext& qp, const Request& request) {
@@ -333,7 +356,7 @@ void not_executed(QpContext& qp, Verdict verdict, const wire::Packet& packet,
 
 void revoked_read(QpContext& qp, const RemoteAccess& read, PdId pd) {
     TELL(qp, Blame::elsewhere, "stopped answering {}: {}", peer(qp),
-         denial(qp, {pd, qp.setup.number}, read));
+         denial(qp, {pd, qp.setup.number}, read, IBV_ACCESS_REMOTE_READ));
 }
 
 void unmapped_target(QpContext& qp, wire::Psn psn, bool in_receive) {

@@ -18,6 +18,7 @@ enum class Verdict : uint8_t {
     unsupported,
     not_enabled,
     misaligned,
+    no_single_store,
     too_many_reads,
     access_denied,
     immediate_denied,  // as access_denied, with a receive to report it

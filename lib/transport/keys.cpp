@@ -1,10 +1,13 @@
 #include "transport/keys.hpp"
 
+#include "abi/flush.hpp"
+
 namespace uroce::transport {
 namespace {
 
 constexpr uint32_t kRemoteChange = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
-constexpr uint32_t kRemote = kRemoteChange | IBV_ACCESS_REMOTE_READ;
+constexpr uint32_t kRemote =
+    kRemoteChange | IBV_ACCESS_REMOTE_READ | abi::kAccessFlushGlobal | abi::kAccessFlushPersistent;
 
 }  // namespace
 
@@ -58,7 +61,7 @@ bool KeyTable::bind(const Accessor& who, const abi::SendWqe::Bind& request,
     window->grant_ = {.start = target.address,
                       .iova = zero_based ? 0 : request.address,
                       .length = request.length,
-                      .access = request.access & kRemote,
+                      .access = request.access & kRemote & ~abi::kAccessFlushPersistent,
                       .key = window->number << 8 | (new_key & 0xff)};
     return true;
 }

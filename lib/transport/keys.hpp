@@ -91,7 +91,7 @@ class KeyTable : public SlotTable<Key> {
 public:
     KeyTable() : SlotTable(abi::kMaxKeys, "memory regions and windows") {}
 
-    // `right` is one ibv_access_flags bit, or 0 for a local read.
+    // `right` is the ibv_access_flags that are needed, or 0 for a local read.
     Translation translate(const Accessor& who, uint32_t key, uint64_t address, uint64_t length,
                           uint32_t right) const {
         Key* entry = find(key >> 8);

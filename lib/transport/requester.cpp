@@ -49,7 +49,7 @@ bool Requester::transmit(unsigned quantum) {
         if (request.opcode->is_local) {
             run_local(request);
         } else if (request.opcode->awaits_response()) {
-            send_read_or_atomic(request);
+            send_awaiting_response(request);
         } else if (qp_.service == Service::ud) {
             send_datagram(request);
         } else {
@@ -78,7 +78,8 @@ bool Requester::fetch() {
         return false;
     }
     if (!request.opcode->is_local)
-        request.packets = qp_.service == Service::ud ? 1 : qp_.mtu().packets(request.wqe.length);
+        request.packets =
+            qp_.service == Service::ud ? 1 : qp_.mtu().packets(request.bytes_in_sges());
     unassigned_psn_ = request.end_psn();
     return true;
 }
@@ -152,7 +153,8 @@ void Requester::send_datagram(const Request& request) {
     note_sent(request, 1, false);
 }
 
-void Requester::send_read_or_atomic(const Request& request) {
+// A READ, an atomic, an ATOMIC WRITE or a FLUSH.
+void Requester::send_awaiting_response(const Request& request) {
     const abi::SendWqe& wqe = request.wqe;
     // A READ that was partly answered asks only for the rest.
     const uint32_t answered = cursor_psn_.since(request.first_psn);
@@ -166,7 +168,9 @@ void Requester::send_read_or_atomic(const Request& request) {
     headers.length = wqe.length - offset;
     headers.swap_or_add = wqe.rdma.swap_or_add;
     headers.compare = wqe.rdma.compare;
-    qp_.send(qp_.path, headers, 0, this);
+    headers.feth = wqe.immediate;
+    const size_t size = wire::describe(headers.opcode).has(wire::kPayload) ? sizeof(uint64_t) : 0;
+    std::memcpy(qp_.send(qp_.path, headers, size, this).data(), &wqe.rdma.swap_or_add, size);
     if (cursor_psn_ == unsent_psn_) ++reads_in_flight_;
     note_sent(request, request.packets - answered, true);
 }

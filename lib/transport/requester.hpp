@@ -51,7 +51,7 @@ private:
     void run_local(const Request& request);
     void send_data(const Request& request);
     void send_datagram(const Request& request);
-    void send_read_or_atomic(const Request& request);
+    void send_awaiting_response(const Request& request);
     void build_frame(const addressing::Path& path, const wire::Headers& headers, uint32_t offset,
                      uint32_t size);
     void note_sent(const Request& request, uint32_t psns, bool ack_requested);
@@ -96,7 +96,7 @@ private:
     wire::Psn requested_psn_;
 
     uint32_t window_ = kFirstWindow;
-    uint32_t reads_in_flight_ = 0;  // atomics too
+    uint32_t reads_in_flight_ = 0;  // and all else that counts against max_rd_atomic
     uint8_t retries_left_ = 0;
     uint8_t rnr_retries_left_ = 0;
     bool recovering_ = false;  // has gone back, and seen no progress since

@@ -42,11 +42,12 @@ void Requester::receive(const wire::Packet& response, const wire::OpcodeInfo& in
 }
 
 // By the specification, a response implies an ACK of all that came before it. That stops, with
-// false, at a READ or atomic, which only its own response completes.
+// false, at a READ or atomic, whose own response has its data. It passes a FLUSH, since Soft-RoCE
+// never answers one a second time.
 bool Requester::acknowledge_before(wire::Psn end) {
     while (unacked_psn_ != end) {
         const Request& oldest = queue_[acked_];
-        if (oldest.opcode->awaits_response()) return false;
+        if (oldest.opcode->scatters) return false;
         advance(std::min(oldest.end_psn().since(unacked_psn_), end.since(unacked_psn_)));
     }
     return true;
@@ -93,16 +94,15 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
     const uint32_t packet = psn.since(request.first_psn);
     const uint32_t offset = packet * qp_.mtu().bytes();
     const bool last = packet + 1 == request.packets;
-    const bool atomic = info.kind == Kind::atomic_acknowledge;
     wire::Bytes data = response.payload;
-    if (atomic) {
+    if (info.kind == Kind::atomic_acknowledge) {
         request.atomic_result = response.headers.original;
         data = {reinterpret_cast<const uint8_t*>(&request.atomic_result), sizeof(uint64_t)};
     }
     // First is not checked: responders differ on how a repeated READ starts.
-    if (request.opcode->kind != (atomic ? Kind::atomic : Kind::read) ||
+    if (info.kind != wire::describe(request.opcode->kind).response ||
         info.has(wire::kLast) != last ||
-        data.size() != (last ? request.wqe.length - offset : qp_.mtu().bytes()))
+        data.size() != (last ? request.bytes_in_sges() - offset : qp_.mtu().bytes()))
         return explain::bad_response(qp_, abort_at(psn, IBV_WC_BAD_RESP_ERR), response);
 
     Environment& env = qp_.env;

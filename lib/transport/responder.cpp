@@ -56,7 +56,7 @@ void Responder::receive_reliable(const Arrival& arrival) {
     expected_psn_ = expected_psn_ + (kind == Kind::read ? qp_.mtu().packets(headers.length) : 1);
     msn_ += arrival.info.has(wire::kLast);
     if (std::exchange(nak_outstanding_, false)) responses_.withdraw_rnr();
-    if (wire::describe(kind).has_own_response) return;
+    if (wire::describe(kind).has_own_response()) return;
     last_data_psn_ = headers.psn;
     if (headers.ack_requested) responses_.acknowledge();
 }
@@ -64,8 +64,10 @@ void Responder::receive_reliable(const Arrival& arrival) {
 // By the specification, a duplicate is answered again. Only a READ is also carried out again.
 void Responder::receive_duplicate(const Arrival& arrival) {
     const Kind kind = arrival.info.kind;
-    if (!wire::describe(kind).has_own_response) {
+    if (!wire::describe(kind).has_own_response()) {
         responses_.acknowledge();
+    } else if (kind == Kind::flush) {
+        responses_.repeat_flush({arrival.packet.headers.psn, msn_});
     } else if (!responses_.repeat(arrival.packet.headers, kind)) {
         return qp_.drop(Counter::duplicate_request, arrival.packet);
     }
@@ -119,13 +121,16 @@ Verdict Responder::execute(const Arrival& arrival) {
     if (!is_in_order(arrival.info)) return Verdict::out_of_order;
     if (!has_valid_size(arrival)) return Verdict::wrong_size;
     if (!receives_.choose_queue(arrival)) return Verdict::unknown_srq;
-    if (abi::remote_access_for(arrival.info.kind) & ~qp_.attributes.qp_access_flags)
+    if (abi::remote_access_for(arrival.info.kind, arrival.packet.headers.feth) &
+        ~qp_.attributes.qp_access_flags)
         return Verdict::not_enabled;
     switch (arrival.info.kind) {
     case Kind::send: return execute_send(arrival);
     case Kind::write: return execute_write(arrival);
     case Kind::read: return execute_read(arrival.packet.headers);
     case Kind::atomic: return execute_atomic(arrival.packet.headers);
+    case Kind::atomic_write: return execute_atomic_write(arrival.packet);
+    case Kind::flush: return execute_flush(arrival.packet.headers);
     default: return Verdict::unsupported;
     }
 }
@@ -230,6 +235,40 @@ Verdict Responder::execute_atomic(const wire::Headers& headers) {
     return Verdict::accepted;
 }
 
+Verdict Responder::execute_atomic_write(const wire::Packet& packet) {
+    constexpr size_t kSize = sizeof(uint64_t);
+    const wire::Headers& headers = packet.headers;
+    if (headers.length != kSize || packet.payload.size() != kSize) return Verdict::wrong_length;
+    const Translation word = qp_.env.tables.keys.translate(
+        receives_.accessor(), headers.rkey, headers.address, kSize, IBV_ACCESS_REMOTE_WRITE);
+    if (!word) return Verdict::access_denied;
+    if ((headers.address | word.address.value) % kSize != 0) return Verdict::misaligned;
+    if (!word.address.takes_single_stores()) return Verdict::no_single_store;
+
+    ResponderResource* resource = add_resource(headers, Kind::atomic_write);
+    if (!resource) return Verdict::too_many_reads;
+    // In the frame the bytes are not aligned, and a copy from there might go in two parts.
+    uint64_t& value = resource->atomic.operand = wire::load_raw<uint64_t>(packet.payload.data());
+    qp_.env.dma_writes.write(word.address, {reinterpret_cast<uint8_t*>(&value), kSize},
+                             tag(kRemoteTarget));
+    qp_.env.dma_writes.order_last_word();
+    return Verdict::accepted;
+}
+
+// There is nothing to do: every response waits for the DMA writes before it, and those are then
+// visible to all. No key allows persistent placement.
+Verdict Responder::execute_flush(const wire::Headers& headers) {
+    const auto feth = abi::Feth::decode(headers.feth);
+    if (!feth.is_valid()) return Verdict::unsupported;
+    const Translation range = qp_.env.tables.keys.translate(
+        receives_.accessor(), headers.rkey, headers.address, headers.length, feth.access());
+    // A FLUSH of the whole region may name any range.
+    if (!range && !(feth.level == abi::kFlushRegion && range.denial == Denial::out_of_range))
+        return Verdict::access_denied;
+    return responses_.add_flush({headers.psn, msn_ + 1}) ? Verdict::accepted
+                                                         : Verdict::too_many_reads;
+}
+
 ResponderResource* Responder::add_resource(const wire::Headers& headers, Kind kind) {
     ResponderResource* resource = responses_.add();
     if (resource)
@@ -254,7 +293,8 @@ void Responder::nak(Verdict verdict) {
     if (verdict == Verdict::access_denied || verdict == Verdict::immediate_denied ||
         verdict == Verdict::cannot_invalidate)
         syndrome = Syndrome::remote_access_error;
-    if (verdict == Verdict::receive_unreachable) syndrome = Syndrome::remote_operational_error;
+    if (verdict == Verdict::receive_unreachable || verdict == Verdict::no_single_store)
+        syndrome = Syndrome::remote_operational_error;
     if (qp_.is_reliable()) {
         responses_.cancel_from(expected_psn_);
         responses_.nak(syndrome);

@@ -55,6 +55,8 @@ private:
     Verdict execute_write(const Arrival& arrival);
     Verdict execute_read(const wire::Headers& headers);
     Verdict execute_atomic(const wire::Headers& headers);
+    Verdict execute_atomic_write(const wire::Packet& packet);
+    Verdict execute_flush(const wire::Headers& headers);
     ResponderResource* add_resource(const wire::Headers& headers, wire::Kind kind);
     [[gnu::cold]] void count_drop(Verdict verdict, const Arrival& arrival);
     void nak(Verdict verdict);

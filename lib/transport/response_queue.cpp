@@ -12,6 +12,7 @@ using wire::Operation;
 
 void ResponseQueue::reset(uint32_t depth) {
     resources_.clear();
+    flushes_.clear();
     added_ = remembered_ = oldest_due_ = 0;
     syndrome_.reset();
     deepen(depth);
@@ -23,6 +24,7 @@ void ResponseQueue::deepen(uint32_t depth) {
     std::vector<ResponderResource> deeper(std::bit_ceil(depth));
     for (uint32_t index = oldest(); index != added_; ++index)
         deeper[index & (deeper.size() - 1)] = at(index);
+    flushes_.reserve(deeper.size() + 1);
     resources_ = std::move(deeper);
 }
 
@@ -36,9 +38,30 @@ ResponderResource* ResponseQueue::add() {
         at(oldest()).cancel();
         skip_sent();
     }
-    // Its response acknowledges everything before it.
-    if (syndrome_ == wire::Syndrome::ack) syndrome_.reset();
+    imply_acknowledgement();
     return &(at(added_++) = {});
+}
+
+// A new response acknowledges everything before it.
+void ResponseQueue::imply_acknowledgement() {
+    if (syndrome_ == wire::Syndrome::ack) syndrome_.reset();
+}
+
+bool ResponseQueue::add_flush(FlushResponse response) {
+    if (resources_.empty()) return false;
+    imply_acknowledgement();
+    repeat_flush(response);
+    return true;
+}
+
+void ResponseQueue::repeat_flush(FlushResponse response) {
+    const auto later = std::ranges::find_if(
+        flushes_, [&](const FlushResponse& due) { return !due.psn.before(response.psn); });
+    if (resources_.empty() || (later != flushes_.end() && later->psn == response.psn)) return;
+    flushes_.insert(later, response);
+    // The oldest is a stale duplicate, or else the peer is Soft-RoCE, for which any later response
+    // completes a FLUSH.
+    if (flushes_.size() > resources_.size()) flushes_.erase(flushes_.begin());
 }
 
 bool ResponseQueue::repeat(const wire::Headers& duplicate, wire::Kind kind) {
@@ -66,6 +89,7 @@ bool ResponseQueue::repeat(const wire::Headers& duplicate, wire::Kind kind) {
 }
 
 void ResponseQueue::cancel_from(wire::Psn psn) {
+    std::erase_if(flushes_, [&](const FlushResponse& due) { return !due.psn.before(psn); });
     for (uint32_t index = oldest_due_; index != added_; ++index) {
         ResponderResource& resource = at(index);
         if (!(resource.first_psn + resource.packets - 1).before(psn)) resource.cancel();
@@ -74,11 +98,22 @@ void ResponseQueue::cancel_from(wire::Psn psn) {
 }
 
 void ResponseQueue::skip_sent() {
-    while (responses_due() && !at(oldest_due_).is_due()) ++oldest_due_;
+    while (resources_due() && !at(oldest_due_).is_due()) ++oldest_due_;
+}
+
+bool ResponseQueue::flush_is_next() {
+    return !flushes_.empty() &&
+           (!resources_due() || flushes_.front().psn.before(at(oldest_due_).first_psn));
 }
 
 std::optional<wire::Psn> ResponseQueue::send_responses(unsigned quantum) {
     for (; quantum > 0 && responses_due() && qp_.env.can_send(); --quantum) {
+        if (flush_is_next()) {
+            const auto [psn, msn] = flushes_.front();
+            qp_.send(qp_.path, response_headers(Operation::read_response_only, psn, msn), 0, this);
+            flushes_.erase(flushes_.begin());
+            continue;
+        }
         ResponderResource& resource = at(oldest_due_);
         if (resource.kind == wire::Kind::atomic) {
             send_atomic_response(resource);
@@ -89,6 +124,14 @@ std::optional<wire::Psn> ResponseQueue::send_responses(unsigned quantum) {
         skip_sent();
     }
     return std::nullopt;
+}
+
+wire::Headers ResponseQueue::response_headers(Operation operation, wire::Psn psn,
+                                              uint32_t msn) const {
+    wire::Headers headers = qp_.headers(operation, psn);
+    headers.syndrome = wire::Syndrome::ack;
+    headers.msn = msn;
+    return headers;
 }
 
 bool ResponseQueue::send_read_response(ResponderResource& resource) {
@@ -108,9 +151,8 @@ bool ResponseQueue::send_read_response(ResponderResource& resource) {
 
     Operation operation = last ? Operation::read_response_last : Operation::read_response_middle;
     if (first) operation = last ? Operation::read_response_only : Operation::read_response_first;
-    wire::Headers headers = qp_.headers(operation, resource.first_psn + resource.next);
-    headers.syndrome = wire::Syndrome::ack;
-    headers.msn = resource.msn;
+    const wire::Headers headers =
+        response_headers(operation, resource.first_psn + resource.next, resource.msn);
     const dma::Tag tag{&reader_, headers.psn.value(), env.frames.size(), purpose_};
     const wire::MutableBytes payload = qp_.send(qp_.path, headers, size, this);
     if (size > 0) env.dma_reads.read(from.address, payload, tag);
@@ -118,9 +160,8 @@ bool ResponseQueue::send_read_response(ResponderResource& resource) {
 }
 
 void ResponseQueue::send_atomic_response(const ResponderResource& resource) {
-    wire::Headers headers = qp_.headers(Operation::atomic_acknowledge, resource.first_psn);
-    headers.syndrome = wire::Syndrome::ack;
-    headers.msn = resource.msn;
+    wire::Headers headers =
+        response_headers(Operation::atomic_acknowledge, resource.first_psn, resource.msn);
     headers.original = resource.atomic.original;
     qp_.send(qp_.path, headers, 0, this);
 }

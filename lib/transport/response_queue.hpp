@@ -1,5 +1,5 @@
-// What an RC responder owes its peer, sent in PSN order: READ data, atomic results, then one ACK
-// or NAK for everything else.
+// What an RC responder owes its peer, sent in PSN order: the responses to READs, atomics, ATOMIC
+// WRITEs and FLUSHes, then one ACK or NAK for everything else.
 #pragma once
 
 #include <optional>
@@ -9,8 +9,9 @@
 
 namespace uroce::transport {
 
-// The specification's name for the record of a READ or atomic. It drives the response, and is kept
-// so that a duplicate request can be answered. A QP has max_dest_rd_atomic of them.
+// The specification's name for the record of a READ, atomic or ATOMIC WRITE. It drives the
+// response, and is kept so that a duplicate request can be answered. A QP has max_dest_rd_atomic of
+// them. The response to an ATOMIC WRITE is that to a READ of no bytes.
 struct ResponderResource {
     wire::Kind kind = wire::Kind::unknown;
     wire::Psn first_psn;
@@ -34,6 +35,13 @@ struct ResponderResource {
     void cancel() { next = end; }
 };
 
+// A FLUSH gets that response too, but takes no resource, because Soft-RoCE doesn't count it against
+// max_rd_atomic. A duplicate needs no record, as there is no result.
+struct FlushResponse {
+    wire::Psn psn;
+    uint32_t msn;
+};
+
 class ResponseQueue {
 public:
     ResponseQueue(QpContext& qp, dma::Client& reader, uint8_t purpose)
@@ -48,6 +56,9 @@ public:
     ResponderResource* add();
     // False if the duplicate matches nothing remembered.
     bool repeat(const wire::Headers& duplicate, wire::Kind kind);
+    // False if the QP has no resources at all.
+    bool add_flush(FlushResponse response);
+    void repeat_flush(FlushResponse response);
     void cancel_from(wire::Psn psn);
 
     // Any number of ACKs become one, and a NAK implies them.
@@ -57,7 +68,7 @@ public:
         if (syndrome_ && wire::is_rnr(*syndrome_)) syndrome_ = wire::Syndrome::ack;
     }
 
-    bool responses_due() const { return oldest_due_ != added_; }
+    bool responses_due() const { return resources_due() || !flushes_.empty(); }
     bool is_due() const { return responses_due() || syndrome_; }
     // Stops at a READ whose key no longer holds, and returns the PSN that it could not send.
     std::optional<wire::Psn> send_responses(unsigned quantum);
@@ -69,7 +80,11 @@ private:
     wire::Headers take_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
     ResponderResource& at(uint32_t index) { return resources_[index & (resources_.size() - 1)]; }
     uint32_t oldest() const { return added_ - remembered_; }
+    bool resources_due() const { return oldest_due_ != added_; }
     void skip_sent();
+    void imply_acknowledgement();
+    bool flush_is_next();
+    wire::Headers response_headers(wire::Operation operation, wire::Psn psn, uint32_t msn) const;
     bool send_read_response(ResponderResource& resource);
     void send_atomic_response(const ResponderResource& resource);
 
@@ -80,6 +95,7 @@ private:
     uint32_t added_ = 0;
     uint32_t remembered_ = 0;
     uint32_t oldest_due_ = 0;
+    std::vector<FlushResponse> flushes_;  // those that are due, in PSN order
     std::optional<wire::Syndrome> syndrome_;
 };
 

@@ -28,8 +28,8 @@ ibv_wc_status SendQueue::fetch(wire::Service service) {
     if (!request.opcode->is_offered_by(service) || wqe.sge_count > abi::kMaxSges ||
         sizeof wqe + wqe.sge_count * sizeof(ibv_sge) + inline_size > ring_.stride())
         return IBV_WC_LOC_QP_OP_ERR;
-    if (wqe.length > wire::kMaxMessage ||
-        (request.opcode->kind == wire::Kind::atomic && wqe.length != sizeof(uint64_t)))
+    if (wire::is_on_one_word(request.opcode->kind) ? wqe.length != sizeof(uint64_t)
+                                                   : wqe.length > wire::kMaxMessage)
         return IBV_WC_LOC_LEN_ERR;
     return IBV_WC_SUCCESS;
 }

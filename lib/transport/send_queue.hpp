@@ -19,6 +19,8 @@ struct Request {
     uint32_t packets = 0;
     uint64_t atomic_result = 0;
 
+    // A FLUSH has a length, but moves no bytes. Those of an ATOMIC WRITE are in the WQE.
+    uint32_t bytes_in_sges() const { return opcode->gathers || opcode->scatters ? wqe.length : 0; }
     wire::Psn end_psn() const { return first_psn + packets; }
 };
 

@@ -15,7 +15,7 @@ void visit_extensions(Codec codec, const OpcodeInfo& info, Fields& headers) {
         codec.field(headers.qkey);
         codec.byte_and_24(reserved, headers.source_qp);
     }
-    if (info.has(kFeth)) codec.field(headers.flush_flags);
+    if (info.has(kFeth)) codec.field(headers.feth);
     if (info.has(kReth) || info.has(kAtomicEth)) {
         codec.field(headers.address);
         codec.field(headers.rkey);

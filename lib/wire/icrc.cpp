@@ -35,8 +35,16 @@ uint32_t compute_icrc(Bytes datagram, NetworkType network) {
                           kVariantBits[static_cast<size_t>(network)]);
 }
 
-void OutgoingFrame::append_icrc() const {
-    store_raw<uint32_t>(datagram.last(kIcrcSize).data(), htole32(compute_icrc(datagram, network)));
+uint32_t as_in_soft_roce(uint32_t icrc, Bytes datagram, NetworkType network) {
+    const Bytes transport = datagram.subspan(network_size(network));
+    if (Opcode(transport[0]) != opcode(Service::rc, Operation::flush)) return icrc;
+    return crc32_gzip_refl(icrc, transport.data(), transport.size() - kIcrcSize);
+}
+
+void OutgoingFrame::append_icrc(bool for_soft_roce) const {
+    uint32_t icrc = compute_icrc(datagram, network);
+    if (for_soft_roce) icrc = as_in_soft_roce(icrc, datagram, network);
+    store_raw<uint32_t>(datagram.last(kIcrcSize).data(), htole32(icrc));
 }
 
 }  // namespace uroce::wire

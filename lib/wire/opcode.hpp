@@ -65,19 +65,31 @@ enum class Kind : uint8_t {
 
 struct KindInfo {
     const char* name;
-    // Such a request takes a responder resource and counts against max_rd_atomic, and no plain ACK
-    // completes it.
-    bool has_own_response = false;
+    Kind response = Kind::acknowledge;
+    bool response_has_data = false;
+
+    // Such a request counts against max_rd_atomic.
+    constexpr bool has_own_response() const { return response != Kind::acknowledge; }
 };
 
 inline constexpr KindInfo kKinds[] = {
-    {"unknown opcode"}, {"SEND"},          {"WRITE"},
-    {"READ", true},     {"atomic", true},  {"ATOMIC WRITE"},
-    {"FLUSH"},          {"READ response"}, {"ACK"},
-    {"atomic ACK"},     {"CNP"},
+    {"unknown opcode"},
+    {"SEND"},
+    {"WRITE"},
+    {"READ", Kind::read_response, true},
+    {"atomic", Kind::atomic_acknowledge, true},
+    {"ATOMIC WRITE", Kind::read_response},
+    {"FLUSH", Kind::read_response},
+    {"READ response"},
+    {"ACK"},
+    {"atomic ACK"},
+    {"CNP"},
 };
 
 constexpr const KindInfo& describe(Kind kind) { return kKinds[static_cast<uint8_t>(kind)]; }
+constexpr bool is_on_one_word(Kind kind) {
+    return kind == Kind::atomic || kind == Kind::atomic_write;
+}
 
 // Extension headers in the order that they follow the BTH, then the other traits of an opcode.
 enum Trait : uint16_t {

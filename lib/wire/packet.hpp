@@ -84,7 +84,7 @@ struct Headers {
     uint32_t srq_number = 0;   // XRCETH
     uint32_t qkey = 0;         // DETH
     Qpn source_qp{};           // DETH
-    uint32_t flush_flags = 0;  // FETH
+    uint32_t feth = 0;         // a FLUSH's placement type and selectivity level
     uint32_t rkey = 0;         // RETH, AtomicETH, IETH
     uint32_t length = 0;       // RETH
     uint64_t address = 0;      // RETH, AtomicETH
@@ -125,7 +125,7 @@ struct OutgoingFrame {
     NetworkType network{};
 
     // Computes the ICRC, once the payload is in place.
-    void append_icrc() const;
+    void append_icrc(bool for_soft_roce = false) const;
 };
 
 // An envelope in wire form, so that a frame costs a copy and its length fields.

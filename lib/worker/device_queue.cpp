@@ -102,7 +102,7 @@ void DeviceQueue::gather() {
 
 void DeviceQueue::append_icrcs(size_t end) {
     for (; icrcs_appended_ < end; ++icrcs_appended_)
-        engine_.frames()[icrcs_appended_].outgoing.append_icrc();
+        engine_.frames()[icrcs_appended_].outgoing.append_icrc(nic_.soft_roce_flush_icrc);
 }
 
 void DeviceQueue::finish_copies() {

@@ -31,6 +31,7 @@ struct Nic {
     fault::Injector& faults;
     Capture& capture;
     const bool accepts_bad_icrc;
+    const bool soft_roce_flush_icrc = false;
 
     // Any worker may call these.
     std::function<void()> wake_control;

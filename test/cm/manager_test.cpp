@@ -1,5 +1,6 @@
 #include <infiniband/sa.h>
 
+#include "abi/flush.hpp"
 #include "cm/network.hpp"
 #include "support/catch.hpp"
 #include "support/errors.hpp"
@@ -106,6 +107,7 @@ CM_TEST("both ends of a connection agree on its QPs") {
     CHECK(their_rts.rnr_retry == 6);
     CHECK(client.qp(active, IBV_QPS_INIT).qp_access_flags == IBV_ACCESS_REMOTE_WRITE);
     CHECK(server.qp(passive, IBV_QPS_INIT).qp_access_flags & IBV_ACCESS_REMOTE_READ);
+    CHECK(server.qp(passive, IBV_QPS_INIT).qp_access_flags & abi::kAccessFlushGlobal);
     for (const auto& [rtr, rts] : {std::pair(our_rtr, our_rts), std::pair(their_rtr, their_rts)}) {
         CHECK(rtr.path_mtu == IBV_MTU_1024);
         CHECK(rtr.ah_attr.grh.sgid_index == gid_index);

@@ -162,6 +162,11 @@ TEST_CASE("An opcode is a number, or a name for every service and position") {
     CHECK(named.judge(kWriteOnly));
     CHECK(named.judge(kUcWriteFirst));
     CHECK_FALSE(named.judge(kSendOnly));
+    for (const auto& [rule, opcode] :
+         {std::pair{"drop,opcode=flush", 0x1c}, {"drop,opcode=atomic-write", 0x1d}}) {
+        CHECK(Rules{rule}.judge(opcode));
+        CHECK_FALSE(Rules{rule}.judge(kWriteOnly));
+    }
     Rules numbered{"drop,opcode=0x0a,nth=2"};
     CHECK_FALSE(numbered.judge(kWriteOnly));
     CHECK_FALSE(numbered.judge(kUcWriteFirst));

@@ -57,11 +57,11 @@ Sges pick_sges(Input& input, Side& side) {
 }
 
 void post_send(Input& input, Side& us, Side& peer) {
-    Work work{.opcode = ibv_wr_opcode(input.below(12)),
+    Work work{.opcode = ibv_wr_opcode(input.below(16)),
               .sges = pick_sges(input, us),
               .remote = pick_range(input, peer),
               .flags = input.any<uint8_t>(),
-              .immediate = input.pick({us.window, peer.window}),
+              .immediate = input.pick({us.window, peer.window, input.below(32)}),
               .srq_number = input.mostly(peer.srq.queue.number)};
     if (us.endpoint.qp.type() == IBV_QPT_UD)
         work.datagram = {input.mostly(us.address_handle), peer.endpoint.qp.number,
@@ -85,6 +85,7 @@ Frame forge(Input& input, Side& to, const wire::Envelope& envelope) {
         .psn = wire::Psn(input.mostly(input.pick({state.rq_psn, state.sq_psn}) - input.below(8))),
         .srq_number = input.mostly(to.srq.queue.number),
         .qkey = kQkey,
+        .feth = input.below(32),
         .rkey = range.lkey,
         .length = range.length,
         .address = range.addr,

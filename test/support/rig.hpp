@@ -23,7 +23,7 @@ inline constexpr transport::PdId kOtherPd{2};
 inline constexpr uint32_t kQkey = 0x11111111;
 inline constexpr uint32_t kAllAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
                                        IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
-                                       IBV_ACCESS_MW_BIND;
+                                       IBV_ACCESS_MW_BIND | abi::kAccessFlushGlobal;
 
 // This process's memory, less one range that counts as unmapped.
 class LocalMemory final : public dma::AddressSpace {
@@ -31,6 +31,9 @@ public:
     size_t transfer(dma::Direction direction, std::span<const iovec> local,
                     std::span<const iovec> remote) override;
     void unmap(const ibv_sge& range) { hole_ = range; }
+    bool takes_single_stores() const override { return !stores_twice; }
+
+    bool stores_twice = false;
 
 private:
     ibv_sge hole_{};

@@ -15,6 +15,8 @@ using wire::Operation;
 using wire::Syndrome;
 using Statuses = std::vector<ibv_wc_status>;
 
+inline const Statuses kSucceeded{IBV_WC_SUCCESS};
+
 struct Pair {
     static constexpr uint32_t kSize = 16384;
 

@@ -81,7 +81,11 @@ public:
         sends.begin(work.opcode, wr_id, work.flags);
         sends.wqe().immediate = work.immediate;
         sends.wqe().rdma = {work.remote.addr, work.remote.lkey, work.swap_or_add, work.compare};
-        if (work.payload == Work::Payload::inlined) {
+        if (work.opcode == IBV_WR_ATOMIC_WRITE) {
+            sends.set_atomic_write(&work.swap_or_add);
+        } else if (work.opcode == abi::kWrFlush) {
+            sends.set_flush(work.remote.length, abi::Feth::decode(work.immediate));
+        } else if (work.payload == Work::Payload::inlined) {
             sends.set_inline(std::span(work.sges));
         } else {
             sends.set_sges(work.sges);

@@ -7,8 +7,6 @@
 namespace uroce::test {
 namespace {
 
-const Statuses kSucceeded{IBV_WC_SUCCESS};
-
 std::string refusal_of(Endpoint& endpoint, const transport::Modification& change) {
     try {
         endpoint.modify(change);

@@ -1,7 +1,7 @@
 // Each operation has memory of its own, which is checked and then wiped when it completes. So
 // whatever is done twice, late or in the wrong place leaves bytes behind. Order shows in a ledger
-// word that atomics, WRITEs and READs share, and in requests that send on what an earlier READ
-// brings. The programs post and poll through the verbs library's ring code.
+// word that atomics, WRITEs, ATOMIC WRITEs and READs share, and in requests that send on what an
+// earlier READ brings. The programs post and poll through the verbs library's ring code.
 //
 // The network may lose so much that a requester gives up. Then the responder must have executed
 // exactly the packets before its expected PSN, and memory must show those and nothing more.
@@ -96,7 +96,15 @@ struct Operation {
     bool has_immediate() const {
         return work.opcode == IBV_WR_SEND_WITH_IMM || work.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
     }
-    bool brings_bytes() const { return !is_send() && completion != IBV_WC_RDMA_WRITE; }
+    bool brings_bytes() const {
+        return completion == IBV_WC_RDMA_READ || completion == IBV_WC_FETCH_ADD ||
+               completion == IBV_WC_COMP_SWAP;
+    }
+    // Such a request has no SGEs, and only an ibv_wr_* function posts it.
+    bool is_placement() const {
+        return completion == IBV_WC_ATOMIC_WRITE || completion == abi::kWcFlush;
+    }
+    size_t length() const { return is_placement() ? work.remote.length : data.size(); }
     bool takes_receive() const { return is_send() || has_immediate(); }
     bool writes_own_target() const { return completion == IBV_WC_RDMA_WRITE && !on_ledger; }
 };
@@ -152,6 +160,7 @@ private:
     void plan_transfer(Flow& flow, Operation& operation);
     Operation* pick_lender(Flow& flow, const Operation& borrower);
     void plan_on_ledger(Flow& flow, Operation& operation);
+    void plan_flush(Flow& flow, Operation& operation);
     uint32_t pick_size();
     ibv_sge allocate(Side& side, uint32_t size);
     Sges scatter(Side& side, uint32_t size);
@@ -235,6 +244,8 @@ void Simulation::plan(Flow& flow) {
         if (dice_.percent(10)) operation.work.flags |= abi::kSendFence;
         if (dice_.percent(30)) {
             plan_on_ledger(flow, operation);
+        } else if (dice_.percent(12)) {
+            plan_flush(flow, operation);
         } else {
             plan_transfer(flow, operation);
         }
@@ -297,8 +308,7 @@ void Simulation::plan_on_ledger(Flow& flow, Operation& operation) {
     uint64_t& ledger = flow.ledger_value;
     operation.on_ledger = true;
     work.opcode = dice_.pick({IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP,
-                              IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ});
-    work.sges = {allocate(flow.from, sizeof ledger)};
+                              IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_WRITE});
     work.remote = flow.ledger.sge(0, sizeof ledger);
     work.swap_or_add = dice_.word();
     work.compare = ledger + dice_.below(2);
@@ -306,6 +316,12 @@ void Simulation::plan_on_ledger(Flow& flow, Operation& operation) {
     const bool read = work.opcode == IBV_WR_RDMA_READ;
     if (std::exchange(flow.ledger_being_read, read) && !read) work.flags |= abi::kSendFence;
 
+    if (work.opcode == IBV_WR_ATOMIC_WRITE) {
+        operation.completion = IBV_WC_ATOMIC_WRITE;
+        ledger = work.swap_or_add;
+        return;
+    }
+    work.sges = {allocate(flow.from, sizeof ledger)};
     if (work.opcode == IBV_WR_RDMA_WRITE) ledger = work.swap_or_add;
     operation.data.resize(sizeof ledger);
     wire::store_raw(operation.data.data(), ledger);
@@ -319,6 +335,15 @@ void Simulation::plan_on_ledger(Flow& flow, Operation& operation) {
         operation.completion = read ? IBV_WC_RDMA_READ : IBV_WC_RDMA_WRITE;
         if (!read) store(work.sges, operation.data);
     }
+}
+
+void Simulation::plan_flush(Flow& flow, Operation& operation) {
+    const uint8_t level = dice_.pick({abi::kFlushRange, abi::kFlushRegion});
+    operation.completion = abi::kWcFlush;
+    operation.work.opcode = abi::kWrFlush;
+    operation.work.immediate = abi::Feth{abi::kFlushGlobal, level}.encode();
+    operation.work.remote =
+        allocate(flow.to, level == abi::kFlushRange ? dice_.below(5 * mtu_) : 0);
 }
 
 uint32_t Simulation::pick_size() {
@@ -394,7 +419,7 @@ void Simulation::post(Flow& flow) {
             flow.posted - flow.completed == flow.sender.sends.capacity())
             break;
         const Operation& operation = flow.operations[flow.posted];
-        if (extended) {
+        if (extended || operation.is_placement()) {
             flow.sending.build(flow.posted, operation.work);
         } else {
             flow.sending.add(flow.posted, operation.work);
@@ -437,7 +462,7 @@ void Simulation::check_send(Flow& flow, const abi::Cqe& entry) const {
     }
     if (entry.status != IBV_WC_SUCCESS) fail(EINVAL, "{}", flow.sender.explanations.back().text);
     EXPECT(entry.opcode == flow.operations[entry.wr_id].completion);
-    EXPECT(entry.byte_len == flow.operations[entry.wr_id].data.size());
+    EXPECT(entry.byte_len == flow.operations[entry.wr_id].length());
     flow.losses_before_success = flow.losses_before_step;
     check_success(flow, true);
 }
@@ -534,6 +559,8 @@ void Simulation::check_end(Flow& flow, Coverage& coverage) const {
             EXPECT(executed == packets);
             ++coverage.operations;
             coverage.bytes += operation.data.size();
+            coverage.atomic_writes += operation.completion == IBV_WC_ATOMIC_WRITE;
+            coverage.flushes += operation.completion == abi::kWcFlush;
             coverage.dependent_requests += operation.borrows;
         } else {
             check_failed(flow, operation, executed);

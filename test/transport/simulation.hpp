@@ -17,6 +17,8 @@ struct Coverage {
     uint64_t cnps = 0;
     uint64_t overlapped_turns = 0;
     uint64_t dependent_requests = 0;
+    uint64_t atomic_writes = 0;
+    uint64_t flushes = 0;
     uint64_t pieces_copied_at_post = 0;
     // Requesters that lost more answers in a row than they have retries, and still finished.
     uint64_t long_outages_survived = 0;

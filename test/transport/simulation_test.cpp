@@ -113,8 +113,9 @@ TEST_CASE("RC delivers the right bytes, once and in order, whatever the network 
         REQUIRE_NOTHROW(simulate(seed, coverage));
     }
     if (seeds < 100) return;
-    for (const uint64_t count : {coverage.timeouts, coverage.sequence_naks, coverage.implied_naks,
-                                 coverage.rnr_naks, coverage.duplicates, coverage.cnps})
+    for (const uint64_t count :
+         {coverage.timeouts, coverage.sequence_naks, coverage.implied_naks, coverage.rnr_naks,
+          coverage.duplicates, coverage.cnps, coverage.atomic_writes, coverage.flushes})
         CHECK(count > seeds);
     CHECK(coverage.overlapped_turns > seeds / 10);
     CHECK(coverage.dependent_requests > 0);

@@ -80,7 +80,7 @@ Headers any_headers() {
     fill(kXrceth, headers.srq_number, kMask24);
     fill(kDeth, headers.qkey);
     fill(kDeth, headers.source_qp, kMask24);
-    fill(kFeth, headers.flush_flags);
+    fill(kFeth, headers.feth);
     fill(kReth | kAtomicEth | kIeth, headers.rkey);
     fill(kReth, headers.length);
     fill(kReth | kAtomicEth, headers.address);
@@ -164,6 +164,20 @@ TEST_CASE("The ICRC covers every bit from the BTH on, but for the congestion byt
         const size_t offset = any_below(size);
         frame[frame.size() - size + offset] ^= 1 << any_below(8);
         RC_ASSERT(icrc_is_valid(packet) == (offset == 4));
+    });
+}
+
+TEST_CASE("Soft-RoCE's ICRC differs only for a FLUSH, and is accepted") {
+    check_property([] {
+        const Headers headers =
+            any_below(2) ? any_headers() : Headers{opcode(Service::rc, Operation::flush)};
+        Frame frame = build_frame(any_envelope(), headers);
+        const Packet packet = parse_valid(frame);
+        const uint32_t right = received_icrc(packet);
+        const uint32_t theirs = as_in_soft_roce(right, packet.datagram, packet.envelope.network);
+        RC_ASSERT((theirs != right) == (headers.opcode == Opcode{0x1c}));
+        store_raw(&frame[frame.size() - kIcrcSize], htole32(theirs));
+        RC_ASSERT(icrc_is_valid(packet));
     });
 }
 
