@@ -63,12 +63,12 @@ def marked_calls(nic, command):
 @pytest.mark.parametrize("case", [
     "verbs-inside-poll", "channel-destroyed", "device-closed", "event-outlasts-read",
     "event-outlasts-unread", "arp-wait", "fork-handler-joins", "fork-handler-locks",
-    "fork-handler-verbs"])
+    "fork-handler-verbs", "closed-in-mremap"])
 def test_nothing_holds_up_or_harms_another_call(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 
 
-@pytest.mark.parametrize("case", ["events-unread", "event-unacknowledged"])
+@pytest.mark.parametrize("case", ["events-unread", "event-unacknowledged", "event-half-read"])
 def test_no_event_names_a_destroyed_object_once_the_daemon_has_gone(start_daemon, guest_check,
                                                                     case):
     nic = start_daemon()
@@ -81,7 +81,8 @@ def test_no_event_names_a_destroyed_object_once_the_daemon_has_gone(start_daemon
 @pytest.mark.parametrize("case", ["non-dumpable-then-open", "open-then-non-dumpable",
                                   "close-all-then-open", "open-then-close-all", "small-stack",
                                   "open-then-descriptor-limit", "queues-at-descriptor-limit",
-                                  "closed-streams", "reopened-streams", "verbs-in-handler"])
+                                  "closed-streams", "reopened-streams", "verbs-in-handler",
+                                  "clearenv-then-open"])
 def test_ordinary_events(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 

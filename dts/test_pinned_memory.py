@@ -36,7 +36,7 @@ def run(daemon_without, tree, case, forbidden):
           dontneed free realloc-smaller heap-shrinks malloc-trim brk truncate truncate-private
           raw-munmap raw-mmap-over raw-dontneed thread-arena thread-stack hole registered-again
           syscall-munmap two-contexts raw-two-contexts half-shared unmapped-in-child
-          own-userfaultfd mremap-rereg-mmap-over""")
+          own-userfaultfd mremap-rereg-mmap-over guard""")
 def test_lost_pages_take_writes_and_refuse_reads(run):
     assert LOSS in run("--explain").stderr
 
@@ -76,7 +76,8 @@ def test_a_live_region_is_never_declared_lost(run, allocator):
 
 
 @cases("""poll-after-munmap raw-poll-after-munmap poll-after-mprotect poll-after-mremap
-          poll-after-dereg poll-after-dereg-hole poll-after-dereg-munmap never-polled""")
+          poll-after-dereg poll-after-dereg-hole poll-after-dereg-munmap poll-after-rereg
+          never-polled""")
 def test_a_small_receive_lands_at_its_poll_or_never(run):
     run()
 

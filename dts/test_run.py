@@ -97,6 +97,14 @@ def test_a_pipe_ends_with_the_program_that_started_the_daemon(host):
     assert len(host.daemon_pids()) == 1
 
 
+def test_a_containers_first_process_has_no_child_but_its_own(host):
+    """The daemon is an orphan, which that process would adopt."""
+    container = "unshare --pid --fork --mount-proc --kill-child uroce run --".split()
+    script = "read children </proc/thread-self/children; echo [$children]; exit 7"
+    process = host.run([*container, "sh", "-c", script], root=True, check=False)
+    assert (process.returncode, process.output) == (7, "[]\n")
+
+
 def test_config_gives_a_private_daemon_that_ends_with_the_command(host, lab):
     uroce = host.uroce("--config", lab.write("two.toml", TWO_DEVICES))
     assert devices(uroce.run("ibv_devices")) == ["left", "right"]

@@ -79,6 +79,8 @@ def test_reported_sizes(host, features):
     assert daemon.run([features, "queue-sizes"]).stdout == "31 204 4 272 15 3\n"
     assert daemon.run(["env", "UROCE_STRICT=1", features, "queue-sizes"]).stdout == (
         "16 128 1 64 8 2\n")
+    nested = daemon.using("--strict").run(["uroce", "run", "--", features, "queue-sizes"])
+    assert nested.output == "16 128 1 64 8 2\n"
     daemon.control("fault add limit,max_cqe=20,max_qp_wr=130,max_srq_wr=9,max_sge=2")
     assert daemon.run([features, "queue-sizes"]).stdout == "20 130 4 272 9 2\n"
 

@@ -122,6 +122,14 @@ void bequeath(const Fd& connection) {
     check(::fcntl(connection.get(), F_DUPFD, high), "pass the connection to the program");
 }
 
+// As a container's first process does. The daemon is then our child, and a program that took our
+// place would wait for ever if it waited for all its children.
+bool adopts_orphans() {
+    int is_subreaper = 0;
+    ::prctl(PR_GET_CHILD_SUBREAPER, &is_subreaper);
+    return is_subreaper || ::getpid() == 1;
+}
+
 void warn_if_blind(const std::filesystem::path& program) {
     if (const auto obstacle = find_obstacle(program))
         complain("uroce", fmt::format("warning: {}; {}", obstacle->what, obstacle->fix));
@@ -142,7 +150,6 @@ int run(const Target& target, RunOptions options, const std::vector<std::string>
     add_shims(libraries, program ? find_stock_library(*program) : "");
     set_variable(abi::kSocketVariable, daemon.socket);
     set_variable(abi::kDeviceVariable, device);
-    set_variable(abi::kStrictVariable, options.strict ? "1" : "");
     if (const std::string_view guest = text_of(daemon.terms.guest_socket); !guest.empty())
         set_variable(abi::kGuestVariable, fmt::format("{}={}", daemon.socket, guest));
     bequeath(daemon.connection);
@@ -156,10 +163,15 @@ int run(const Target& target, RunOptions options, const std::vector<std::string>
         complain("uroce", fmt::format("run {}: {}", quote(command[0]), std::strerror(code)));
         return code == ENOENT ? kNotFound : kCannotExecute;
     };
-    if (!options.explain && !options.strict && options.daemon.pcap.empty()) return become_program();
+    const bool is_followed = options.explain || options.strict;
+    if (!is_followed && options.daemon.pcap.empty() && !adopts_orphans()) return become_program();
 
+    // Otherwise the program belongs to the run that this command is in, if there is one.
     const uint64_t id = random_number();
-    set_variable(abi::kRunVariable, std::to_string(id));
+    if (is_followed) {
+        set_variable(abi::kRunVariable, std::to_string(id));
+        set_variable(abi::kStrictVariable, options.strict ? "1" : "");
+    }
     return supervise(daemon.connection, id, options, become_program);
 }
 

@@ -46,7 +46,9 @@ private:
 
 int await_program(pid_t program, const CaughtSignals& signals, Listener& listener) {
     int status = 0;
-    while (::waitpid(program, &status, WNOHANG) != program) {
+    // Orphans may come to us too.
+    for (pid_t ended = 0; (ended = ::waitpid(-1, &status, WNOHANG)) != program;) {
+        if (ended > 0) continue;
         pollfd ready[] = {{listener.descriptor(), POLLIN}, {signals.descriptor(), POLLIN}};
         ::poll(ready, std::size(ready), -1);
         if (ready[0].revents) listener.take_one();

@@ -1,4 +1,5 @@
 // For --explain, --strict and --pcap, `uroce run` stays as the program's parent, to report on it.
+// It also stays as a container's first process.
 #pragma once
 
 #include <functional>

@@ -1,7 +1,5 @@
 #include "preload/daemon.hpp"
 
-#include <cstdlib>
-
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "base/error.hpp"
@@ -19,8 +17,8 @@ std::string sysfs_view(bool with_fresh_counters) {
         const Fd daemon = abi::connect_to(abi::socket_path_from_environment());
         const auto reply = abi::call(daemon.get(), abi::ListDevices{with_fresh_counters});
         view.assign(reply.sysfs_root, ::strnlen(reply.sysfs_root, sizeof reply.sysfs_root));
-        const char* device = std::getenv(abi::kDeviceVariable);
-        if (!view.empty() && device && *device) view.append("/only/").append(device);
+        const std::string_view device = abi::setting(abi::kDeviceVariable);
+        if (!view.empty() && !device.empty()) view.append("/only/").append(device);
     } catch (const std::exception&) {
         view.clear();
     }

@@ -4,7 +4,6 @@
 
 #include <array>
 #include <atomic>
-#include <cstdlib>
 #include <mutex>
 
 #include "abi/socket.hpp"
@@ -44,8 +43,7 @@ class Link {
 public:
     Fd open_channel() {
         abi::OpenCmChannel command{};
-        if (const char* device = std::getenv(abi::kDeviceVariable))
-            set_text(command.device, device);
+        set_text(command.device, abi::setting(abi::kDeviceVariable));
         DeferredSignals deferred;
         const auto lock = deferred.lock(mutex_);
         std::vector<Fd> received;

@@ -1,7 +1,7 @@
 #include "verbs/context.hpp"
 
-#include <thread>
-
+#include "sched/thread.hpp"
+#include "sched/waits.hpp"
 #include "shim/saved_errno.hpp"
 #include "verbs/mappings.hpp"
 
@@ -29,6 +29,7 @@ Context::Context(Device& device) : verbs_context{} {
         registrations_ = new Registrations(files[abi::kMemoryStatus]);
         doorbells_ = {reinterpret_cast<abi::Doorbell*>(map(reply.doorbells)), reply.workers};
     } catch (...) {
+        leave_daemon();
         release();
         throw;
     }
@@ -41,26 +42,33 @@ Context::Context(Device& device) : verbs_context{} {
     lock.first_context() = this;
 }
 
-Context::~Context() {
+void Context::close() {
     {
         const ProcessLock lock;
         Context** link = &lock.first_context();
         while (*link != this) link = &(*link)->next_open;
         *link = next_open;
     }
-    while (visitors > 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    // A signal handler may have interrupted a visitor, and then jumped away or called this.
+    const Time deadline = Clock::now() + std::chrono::seconds(1);
+    for (unsigned looks = 0; visitors > 0 && Clock::now() < deadline; ++looks)
+        sched::perform(sched::kForOtherThread.after(looks));
     // A child that never used the context has nothing to leave.
     if (registrations_if_any()) keep_connected();
-    release();
+    leave_daemon();
+    if (visitors == 0) delete this;
 }
 
-void Context::release() {
+void Context::leave_daemon() {
     // First, so that a thread that waits for events can tell this from the daemon's end.
     {
         const std::scoped_lock lock(gate->lock);
         gate->context_is_closed = true;
     }
     connection_.load()->try_call(abi::CloseContext{fork_count() != forks_before_});
+}
+
+void Context::release() {
     delete connection_;
     delete registrations_;
     for (const Mapping* chunk : chunks_) delete chunk;
@@ -125,11 +133,14 @@ abi::Destroy::Reply Context::destroy(abi::Handle handle) {
 
 void Context::await(Acknowledgements acknowledged, uint32_t read,
                     const uint32_t& handed_out) const {
+    // An event that has been read is never handed out if the daemon dies just then.
+    while (!is_dead())
+        if (acknowledged.await(read)) return;
     {
         const std::scoped_lock lock(gate->lock);
-        read = std::max(read, handed_out);
+        read = handed_out;
     }
-    acknowledged.await(read);
+    while (!acknowledged.await(read)) continue;
 }
 
 uint8_t* Context::map(abi::Location location) {
@@ -178,13 +189,11 @@ void Context::scatter_with_care(const abi::Cqe& entry) {
     const shim::SavedErrno saved_errno;
     const Registrations* registered = registrations_if_any();
     abi::MemoryStatus* status = registered ? &registered->status() : nullptr;
-    const bool is_absent =
-        !status || status->region(entry.target.region) == abi::RegionState::absent;
+    bool is_absent = !status || status->region(entry.target.region) == abi::RegionState::absent;
     abi::Scatter request{entry.target, entry.byte_len};
     std::memcpy(request.payload, entry.payload, sizeof request.payload);
-    if (!is_absent)
-        status_of([&] { call(request); });
-    else if (fault_in(entry.target.address, entry.byte_len, true))
+    if (!is_absent) status_of([&] { is_absent = call(request).is_elsewhere; });
+    if (is_absent && fault_in(entry.target.address, entry.byte_len, true))
         store_few_once(reinterpret_cast<void*>(entry.target.address), entry.payload,
                        entry.byte_len);
 }

@@ -38,7 +38,8 @@ class Context : public verbs_context {
 public:
     explicit Context(Device& device);
     Context(const Context&) = delete;
-    ~Context();
+    // Also frees it, unless a visitor stays.
+    void close();
     static Context& of(ibv_context* context) {
         return *static_cast<Context*>(verbs_get_ctx(context));
     }
@@ -140,11 +141,14 @@ public:
     std::atomic<unsigned> visitors = 0;
 
 private:
+    ~Context() { release(); }
+
     std::vector<Fd> exchange(abi::Op op, std::span<const std::byte> request,
                              std::span<const int> sent, std::span<std::byte> reply);
     Connection& connection();
     // Replaces the connection, unless another thread has.
     Connection& rejoin(const Connection& useless);
+    void leave_daemon();
     void release();
     const abi::DaemonPage& daemon() const { return daemon_page_.as<abi::DaemonPage>(); }
     int report(int error, fmt::string_view format, fmt::format_args args);

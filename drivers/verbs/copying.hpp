@@ -5,10 +5,11 @@
 
 #include <array>
 #include <atomic>
-#include <thread>
 
 #include "abi/rings.hpp"
 #include "base/time.hpp"
+#include "sched/thread.hpp"
+#include "sched/waits.hpp"
 
 namespace uroce::verbs {
 
@@ -28,8 +29,8 @@ public:
     static void await_those_begun() {
         const Time deadline = Clock::now() + std::chrono::milliseconds(100);
         for (const Stripe& stripe : stripes_)
-            while (stripe.count > 0 && Clock::now() < deadline)
-                std::this_thread::sleep_for(std::chrono::microseconds(10));
+            for (unsigned looks = 0; stripe.count > 0 && Clock::now() < deadline; ++looks)
+                sched::perform(sched::kForOtherThread.after(looks));
     }
     // In a forked child.
     static void forget_all() {

@@ -48,11 +48,11 @@ UROCE_VERB ibv_device** ibv_get_device_list(int* count) {
     return pointer_from([&] {
         const std::string socket = abi::socket_path_from_environment();
         const abi::ListDevices::Reply listed = list_devices(socket);
-        const char* only = std::getenv(abi::kDeviceVariable);
+        const std::string_view only = abi::setting(abi::kDeviceVariable);
         auto list = std::make_unique<ibv_device*[]>(listed.count + 1);
         int size = 0;
         for (unsigned index = 0; index < listed.count; ++index)
-            if (!only || !*only || std::strcmp(only, listed.devices[index].name) == 0)
+            if (only.empty() || only == listed.devices[index].name)
                 list[size++] = &remembered(socket, listed.devices[index], index);
         if (count) *count = size;
         return list.release();
@@ -70,7 +70,7 @@ UROCE_VERB ibv_context* ibv_open_device(ibv_device* device) {
 }
 
 UROCE_VERB int ibv_close_device(ibv_context* context) {
-    return status_of([&] { delete &Context::of(context); });
+    return status_of([&] { Context::of(context).close(); });
 }
 
 // The daemon reaches the parent's own pages, so a fork changes nothing for the parent's regions.

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <cstdint>
+#include <ctime>
 #include <mutex>
 
 namespace uroce::verbs {
@@ -23,10 +24,17 @@ struct Acknowledgements {
         ::pthread_cond_broadcast(&condition);
         ::pthread_mutex_unlock(&mutex);
     }
-    void await(uint32_t events) const {
+    // Whether there are this many. It waits for one more, but no longer than a second.
+    bool await(uint32_t events) const {
+        timespec deadline{};
+        ::clock_gettime(CLOCK_MONOTONIC, &deadline);
+        ++deadline.tv_sec;
         ::pthread_mutex_lock(&mutex);
-        while (count < events) ::pthread_cond_wait(&condition, &mutex);
+        if (count < events)
+            ::pthread_cond_clockwait(&condition, &mutex, CLOCK_MONOTONIC, &deadline);
+        const bool has_all = count >= events;
         ::pthread_mutex_unlock(&mutex);
+        return has_all;
     }
 
     pthread_mutex_t& mutex;

@@ -1,11 +1,9 @@
 // The verbs objects that more than one file needs. Each extends the structure that programs see.
 #pragma once
 
-#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string_view>
 
 #include "verbs/context.hpp"
 #include "verbs/queue_lock.hpp"
@@ -49,8 +47,7 @@ struct Ah : ibv_ah {
 // The size that a program is told of. Under --strict that is what it asked for, so that going by
 // it never uses the spare room.
 inline uint32_t reported(uint32_t asked, uint32_t granted) {
-    const char* strict = std::getenv(abi::kStrictVariable);
-    return strict && std::string_view(strict) == "1" ? std::min(asked, granted) : granted;
+    return abi::setting(abi::kStrictVariable) == "1" ? std::min(asked, granted) : granted;
 }
 
 struct Srq : ibv_srq {

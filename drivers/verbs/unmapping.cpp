@@ -92,7 +92,10 @@ void* remap(auto& call, void* start, size_t old_size, size_t size, int flags, vo
 int advise_kernel(auto& call, void* start, size_t size, int advice) {
     // The kernel frees no pinned page for this, but userfaultfd reports it like MADV_DONTNEED.
     if (advice == MADV_FREE && is_registered(pages_at(start, size))) size = 0;
-    const bool discards = advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED;
+    // MADV_GUARD_INSTALL, of Linux 6.13. No userfaultfd reports it.
+    constexpr int kInstallGuard = 102;
+    const bool discards =
+        advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED || advice == kInstallGuard;
     Change change(discards ? pages_at(start, size) : Interval(), true);
     const int result = call(start, size, advice);
     // With a hole in the range, it does the rest and then fails.

@@ -219,7 +219,10 @@ struct YieldUserfaults {
 // Lands the payload of a completion that is being polled, in a region that is not intact.
 struct Scatter {
     static constexpr Op kOp = Op::scatter;
-    using Reply = Empty;
+    struct Reply {
+        // The region's number has come to mean other memory, so the shim must land it.
+        bool is_elsewhere;
+    };
     ScatterTarget target;
     uint32_t length;
     uint8_t payload[sizeof(Cqe::payload)];

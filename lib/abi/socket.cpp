@@ -5,7 +5,6 @@
 #include <valgrind/memcheck.h>
 
 #include <array>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/error.hpp"
@@ -43,17 +42,16 @@ Fd new_socket(int flags = 0) {
 }
 
 bool is_stale(const std::string& path) {
-    struct stat status{};
+    struct stat status {};
     if (path[0] == '@' || ::lstat(path.c_str(), &status) != 0) return false;
     if (!S_ISSOCK(status.st_mode)) fail(EEXIST, "{} exists and is not a socket", path);
     return Address(path).connect(new_socket(SOCK_NONBLOCK)) != 0 && errno == ECONNREFUSED;
 }
 
 std::string socket_for_this_user(const std::string& path) {
-    const char* guest = std::getenv(kGuestVariable);
-    const bool is_guest =
-        guest && ::geteuid() != 0 && std::string_view(guest).starts_with(path + '=');
-    return is_guest ? guest + path.size() + 1 : path;
+    const std::string_view guest = setting(kGuestVariable);
+    const bool is_guest = ::geteuid() != 0 && guest.starts_with(path + '=');
+    return is_guest ? std::string(guest.substr(path.size() + 1)) : path;
 }
 
 struct alignas(cmsghdr) Ancillary {
@@ -131,19 +129,14 @@ std::vector<Fd> take_open(std::span<Fd> descriptors) {
 
 std::string default_socket_path() {
     // A user id means something only within its user namespace.
-    struct stat user_namespace{};
+    struct stat user_namespace {};
     check(::stat("/proc/thread-self/ns/user", &user_namespace), "find the user namespace");
     return fmt::format("@uroce/{}/{}", ::geteuid(), user_namespace.st_ino);
 }
 
 std::string socket_path_from_environment() {
-    const char* path = std::getenv(kSocketVariable);
-    return path && *path ? path : default_socket_path();
-}
-
-uint64_t run_from_environment() {
-    const char* run = std::getenv(kRunVariable);
-    return run ? std::strtoull(run, nullptr, 10) : 0;
+    const std::string_view path = setting(kSocketVariable);
+    return path.empty() ? default_socket_path() : std::string(path);
 }
 
 Fd listen_on(const std::string& path) {

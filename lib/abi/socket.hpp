@@ -11,6 +11,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "abi/environment.hpp"
 #include "base/fd.hpp"
 
 namespace uroce::abi {
@@ -20,14 +21,6 @@ inline constexpr uint32_t kVersion = 2;
 
 inline constexpr size_t kMaxMessageSize = 16384;
 inline constexpr size_t kMaxDescriptors = 20;
-
-// Set by `uroce run`.
-inline constexpr const char* kSocketVariable = "UROCE_SOCKET";
-inline constexpr const char* kDeviceVariable = "UROCE_DEVICE";
-inline constexpr const char* kRunVariable = "UROCE_RUN";        // in decimal; see Follow
-inline constexpr const char* kStrictVariable = "UROCE_STRICT";  // 1 under --strict
-// "SOCKET=OTHER": a process that is no longer root reaches the daemon of SOCKET at OTHER.
-inline constexpr const char* kGuestVariable = "UROCE_GUEST_SOCKET";
 
 // Starts every message. A request's body is the command; a reply's is the command's Reply, or
 // the reason as text if it failed. A command that has to wait gets EINPROGRESS and a socket, on
@@ -48,9 +41,6 @@ struct Message {
 std::string default_socket_path();
 // $UROCE_SOCKET, or else the default.
 std::string socket_path_from_environment();
-
-// 0 if kRunVariable is unset.
-uint64_t run_from_environment();
 
 // Replaces a socket file that nobody listens on. Fails with EADDRINUSE if somebody does.
 Fd listen_on(const std::string& path);

@@ -33,10 +33,11 @@ const char* function_name(uint32_t code) {
 }
 
 // A correct program can get these errors too, because of the network or a peer.
-abi::Blame blame_for(int error) {
-    const bool outside = error == EADDRINUSE || error == EADDRNOTAVAIL || error == ENODEV ||
-                         error == ENETUNREACH || error == EISCONN || error == ENOBUFS ||
-                         error == EOPNOTSUPP;
+abi::Blame blame_for(const Error& failure) {
+    const int error = failure.code();
+    const bool outside = dynamic_cast<const Blameless*>(&failure) || error == EADDRINUSE ||
+                         error == EADDRNOTAVAIL || error == ENODEV || error == ENETUNREACH ||
+                         error == EISCONN || error == ENOBUFS || error == EOPNOTSUPP;
     return outside ? abi::Blame::elsewhere : abi::Blame::program;
 }
 
@@ -59,10 +60,18 @@ abi::CmSnapshot snapshot(const Id& id, Host& host) {
              qp_attributes(id, IBV_QPS_RTS)}};
 }
 
+// For a call that needs a connection. The peer may end that at any moment, and the program learns
+// of it only from a later event.
+void require_not_ended(const Id& id) {
+    if (id.state == Id::State::ended)
+        throw Blameless(EINVAL, fmt::format("the id {}", describe(id.state)));
+}
+
 ib_uverbs_qp_attr known_qp_attributes(const Id& id, uint32_t qp_state) {
     const ib_uverbs_qp_attr qp = qp_attributes(id, qp_state);
     if (qp.qp_attr_mask != 0) return qp;
     if (!id.route) fail(EINVAL, "the id has no device yet");
+    require_not_ended(id);
     fail(EINVAL, "an id that {} has no attributes for QP state {}", describe(id.state), qp_state);
 }
 
@@ -92,7 +101,7 @@ abi::CmCommand::Reply Manager::execute(const Call& call, uint32_t code,
             reply.snapshot = snapshot(*id, host_);
     } catch (const Error& error) {
         if (error.code() != EAGAIN) {
-            host_.explain(call.caller, blame_for(error.code()),
+            host_.explain(call.caller, blame_for(error),
                           fmt::format("{}: {}", function_name(code), error.what()));
         }
         drain_protocol(call.now);
@@ -273,6 +282,7 @@ Id& Manager::take_event(const Call& call, Event& event) {
 }
 
 void Manager::require(const Id& id, std::initializer_list<State> states) {
+    if (std::max(states) >= State::connecting) require_not_ended(id);
     if (std::ranges::find(states, id.state) == states.end())
         fail(EINVAL, "the id {}", describe(id.state));
 }

@@ -3,23 +3,22 @@
 #include <bitset>
 #include <mutex>
 #include <shared_mutex>
-#include <thread>
 
 #include "base/error.hpp"
 #include "base/pages.hpp"
+#include "sched/thread.hpp"
+#include "sched/waits.hpp"
 
 namespace uroce::dma {
-
-using namespace std::chrono_literals;
 
 // An address that was just unmapped may be another thread's already, so a write first looks for a
 // report. It doesn't wait long, because a process that never stops changing must still get its
 // data.
 PinTable::Access::Access(PinTable* table, Direction direction) : table_(table) {
     if (!table) return;
-    const int most_looks = direction == Direction::write ? 3 : 0;
-    for (int looks = 0; looks < most_looks && table->userfaults_.is_changing(); ++looks) {
-        if (looks > 0) std::this_thread::yield();
+    const unsigned most_looks = direction == Direction::write ? 3 : 0;
+    for (unsigned looks = 0; looks < most_looks && table->userfaults_.is_changing(); ++looks) {
+        sched::perform(sched::kForMemoryChange.after(looks));
         table->catch_up();
     }
     table->lock_.lock_shared();
@@ -123,7 +122,7 @@ void PinTable::catch_up() {
 void PinTable::retry_while_changing(const Pin& pin, const std::function<bool()>& attempt) {
     const Time deadline = Clock::now() + kLongestChange;
     for (unsigned tries = 0;; ++tries) {
-        if (tries > 2) std::this_thread::sleep_for(20us);
+        sched::perform(sched::kForMemoryChange.after(tries));
         const Time now = Clock::now();
         if (tries > 0) catch_up();
         const std::shared_lock lock(lock_);

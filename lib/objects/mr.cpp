@@ -80,16 +80,21 @@ void Mr::check_idle() {
     if (!entry_->close()) fail(EBUSY, "a memory window is still bound to MR {:#x}", key);
 }
 
-void scatter(const Context& context, const ClientMemory& memory, const abi::Scatter& request) {
+abi::Scatter::Reply scatter(const Context& context, const ClientMemory& memory,
+                            const abi::Scatter& request) {
     const transport::Key* key = context.device.tables().keys.find(request.target.region);
-    if (!key || key->is_window() || !key->scatters_to_cqe()) return;
+    // It had lost all its pages when it was deregistered.
+    if (!key || key->is_window()) return {};
     const transport::Grant& grant = key->grant();
     const uint64_t offset = request.target.address - grant.start.value;
     std::array payload = std::to_array(request.payload);
-    if (grant.start.pin->belongs_to(memory.status()) && request.length <= payload.size() &&
-        offset <= grant.length && request.length <= grant.length - offset)
+    if (!grant.start.pin || !grant.start.pin->belongs_to(memory.status())) return {};
+    if (!key->scatters_to_cqe() || offset > grant.length || request.length > grant.length - offset)
+        return {.is_elsewhere = true};
+    if (request.length <= payload.size())
         grant.start.pin->transfer(dma::Direction::write, request.target.address,
                                   std::span(payload).first(request.length));
+    return {};
 }
 
 uint64_t locate(const Context& context, const abi::Locate& request) {

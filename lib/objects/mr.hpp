@@ -26,7 +26,8 @@ private:
 // These two find a region by its key, as the data path does.
 
 // Writes a payload that came in a CQE. Does nothing unless the target lies in a region of `memory`.
-void scatter(const Context& context, const ClientMemory& memory, const abi::Scatter& request);
+abi::Scatter::Reply scatter(const Context& context, const ClientMemory& memory,
+                            const abi::Scatter& request);
 // The address in the program's memory of part of an on-demand region.
 uint64_t locate(const Context& context, const abi::Locate& request);
 

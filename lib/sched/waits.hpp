@@ -32,10 +32,9 @@ inline constexpr Wait kForOtherThread{0, 0, std::chrono::microseconds(10)};
 // A worker and its DMA helper spin for each other for about two bursts, and then block.
 inline bool blocks_for_partner(Duration waited) { return waited > std::chrono::microseconds(100); }
 
-// Most replies to commands come sooner than a sleeping thread can be woken.
-inline bool polls_for_reply(Duration waited) { return waited < std::chrono::microseconds(20); }
-
 // Commands come in runs, and waking the control plane for each would cost more than serving it.
 inline bool polls_for_commands(Duration idle) { return idle < std::chrono::microseconds(50); }
+// In a program. Most replies come sooner than a sleeping thread can be woken.
+inline bool polls_for_reply(Duration waited) { return waited < std::chrono::microseconds(20); }
 
 }  // namespace uroce::sched

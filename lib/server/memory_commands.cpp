@@ -44,9 +44,8 @@ abi::Empty handle(Call& call, const abi::YieldUserfaults& request) {
     return {};
 }
 
-abi::Empty handle(Call& call, const abi::Scatter& request) {
-    objects::scatter(call.context(), *call.memory(), request);
-    return {};
+abi::Scatter::Reply handle(Call& call, const abi::Scatter& request) {
+    return objects::scatter(call.context(), *call.memory(), request);
 }
 
 abi::Locate::Reply handle(Call& call, const abi::Locate& request) {

@@ -521,6 +521,20 @@ CM_TEST("too much private data fails, and the id stays usable") {
     complete(active);
 }
 
+CM_TEST("a call that comes just after the peer has given up is no misuse") {
+    listen();
+    const uint32_t active = request();
+    const uint32_t passive = await(server, connect_request).id;
+    client.destroy(active);
+    run(1s);
+    CHECK(error_of([&] { server.qp(passive, IBV_QPS_INIT); }) == EINVAL);
+    CHECK(error_of([&] { server.accept(passive); }) == EINVAL);
+    CHECK(error_of([&] { server.reject(passive); }) == EINVAL);
+    CHECK(b.misuses == 0);
+    CHECK(error_of([&] { server.connect(passive); }) == EINVAL);
+    CHECK(b.misuses == 1);
+}
+
 CM_TEST("every connection opens and closes once, through loss, duplicates and reordering") {
     constexpr size_t kCount = 20;
     link.random.seed(GENERATE(range(0, 30)));

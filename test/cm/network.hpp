@@ -59,7 +59,10 @@ public:
     }
     bool kernel_has_route_to(const Endpoint& address) const override { return kernel_has(address); }
     void event_queued(ChannelId) override {}
-    void explain(const Caller&, abi::Blame, std::string text) override { explained += text + "\n"; }
+    void explain(const Caller&, abi::Blame blame, std::string text) override {
+        explained += text + "\n";
+        misuses += blame == abi::Blame::program;
+    }
     void send(unsigned, const addressing::Path& path, const Mad& mad) override {
         sent.push_back(mad);
         Machine* to = stack.find_local(path.envelope.destination) ? this : peer;
@@ -76,6 +79,7 @@ public:
     Manager manager;
     wire::Mtu mtu{5};
     std::string explained;
+    unsigned misuses = 0;
     std::vector<Mad> sent;
     uint64_t last_channel = 0;
 

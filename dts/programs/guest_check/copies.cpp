@@ -65,6 +65,20 @@ void polled_after_dereg() {
     REQUIRE(holds(unpolled.inbox, unpolled.message));
 }
 
+// The region now has other pages, which the shim may not touch.
+void polled_after_rereg() {
+    const Fd file = memory_file(kSize);
+    for (uint8_t* other : {map(kSize), map(kSize, MAP_PRIVATE, file.get())}) {
+        const Unpolled unpolled;
+        must(ibv_rereg_mr(unpolled.region.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, other,
+                          kSize, 0),
+             "move a region");
+        protect(other, kSize, PROT_READ);
+        unpolled.poll();
+        REQUIRE(holds(unpolled.inbox, unpolled.message) && holds(other, Bytes(kSize)));
+    }
+}
+
 // The page that goes is not the message's.
 void polled_after_dereg_with_a_hole() {
     Unpolled unpolled;
@@ -203,6 +217,7 @@ Table copy_cases() {
         {"poll-after-mprotect", polled_after_mprotect},
         {"poll-after-mremap", polled_after_mremap},
         {"poll-after-dereg", polled_after_dereg},
+        {"poll-after-rereg", polled_after_rereg},
         {"poll-after-dereg-hole", polled_after_dereg_with_a_hole},
         {"poll-after-dereg-munmap", polled_after_dereg_and_munmap},
         {"never-polled", never_polled},

@@ -187,6 +187,19 @@ void event_unacknowledged_at_daemon_death() {
     must(destroyed.get(), "destroy a CQ");
 }
 
+// The read stands for a thread that is in ibv_get_cq_event, and has yet to return the event.
+void event_half_read_at_daemon_death() {
+    const Nic nic;
+    const Channel channel = create_channel(nic.context);
+    ibv_cq* cq = signaled_cq(nic, channel.get()).release();
+    char event[64];
+    check(::read(channel->fd, event, sizeof event), "read an event");
+    std::future<bool> destroyed = start_blocking([cq] { return ibv_destroy_cq(cq) == 0; });
+    REQUIRE(is_running(destroyed));
+    await_daemon_death(nic);
+    REQUIRE(destroyed.get());
+}
+
 // GID 1 is an IPv4 address, and nobody has host number 77 in its subnet.
 void verbs_during_an_arp_wait() {
     const Nic nic;
@@ -280,6 +293,7 @@ Table lifetime_cases() {
         {"event-outlasts-unread", [] { event_outlasts_other_cqs(false); }},
         {"events-unread", events_unread_at_daemon_death},
         {"event-unacknowledged", event_unacknowledged_at_daemon_death},
+        {"event-half-read", event_half_read_at_daemon_death},
         {"arp-wait", verbs_during_an_arp_wait},
         {"fork-handler-joins", [] { with_fork_handlers(fork_handler_joins_a_thread); }},
         {"fork-handler-locks", [] { with_fork_handlers(fork_handler_takes_a_lock); }},

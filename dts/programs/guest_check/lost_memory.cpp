@@ -53,6 +53,15 @@ void after_shmat_over() {
     });
 }
 
+// A kernel before 6.13 has no guards, and then this is MADV_DONTNEED again.
+void after_guard() {
+    constexpr int kInstallGuard = 102, kRemoveGuard = 103;
+    lose_mapping([](uint8_t* block) {
+        const bool is_guarded = ::madvise(block, kBlock, kInstallGuard) == 0;
+        check(::madvise(block, kBlock, is_guarded ? kRemoveGuard : MADV_DONTNEED), "discard");
+    });
+}
+
 void after_dontneed() {
     lose_mapping([](uint8_t* block) { check(::madvise(block, kBlock, MADV_DONTNEED), "discard"); });
 }
@@ -331,6 +340,7 @@ Table lost_memory_cases() {
         {"mremap-rereg-mmap-over", moved_reregistered_and_lost},
         {"shmat-over", after_shmat_over},
         {"dontneed", after_dontneed},
+        {"guard", after_guard},
         {"free", after_free},
         {"realloc-smaller", after_realloc_smaller},
         {"heap-shrinks", after_heap_shrinks},

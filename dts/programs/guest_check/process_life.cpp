@@ -40,6 +40,13 @@ void open_before(void (*event)()) {
 
 void become_non_dumpable() { check(::prctl(PR_SET_DUMPABLE, 0), "become non-dumpable"); }
 
+// The test's daemon is not the default one, which a program would look for otherwise.
+void clear_environment() {
+    must(::clearenv(), "clear the environment");
+    check(::access("/sys/class/infiniband/uroce0", F_OK), "find the device in sysfs");
+    const Fd channel(check(::open("/dev/infiniband/rdma_cm", O_RDWR), "open an event channel"));
+}
+
 // The test's daemon serves group 100.
 void drop_privileges() {
     check(::setgroups(0, nullptr), "leave the groups");
@@ -242,6 +249,7 @@ Table process_life_cases() {
     return {
         {"non-dumpable-then-open", [] { open_after(become_non_dumpable); }},
         {"open-then-non-dumpable", [] { open_before(become_non_dumpable); }},
+        {"clearenv-then-open", [] { open_after(clear_environment); }},
         {"setuid-then-open", [] { open_after(drop_privileges); }},
         {"open-then-setuid", [] { open_before(drop_privileges); }},
         {"main-exits-then-open", [] { main_thread_exits(false); }},

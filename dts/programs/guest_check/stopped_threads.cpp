@@ -96,6 +96,22 @@ void stopped_in_mremap() {
     require_live_at(region.get(), block, view);
 }
 
+// As in a handler that cleans up after SIGINT, the interrupted call has not returned.
+void closed_while_stopped_in_mremap() {
+    Context context = open_device();
+    uint8_t* const block = map(kSize);
+    reg_mr(alloc_pd(context.get()).release(), block, kSize).release();
+    std::atomic<uint8_t*> view = block;
+    Stoppable mover([&] { view = move_away(view, kSize); });
+    while (context)
+        mover.while_stopped([&] {
+            if (::msync(view, kSize, MS_ASYNC) != 0)
+                must(ibv_close_device(context.release()), "close the device");
+        });
+    mover.finish();
+    require_working(Nic().pd);
+}
+
 }  // namespace
 
 Table stopped_thread_cases() {
@@ -103,6 +119,7 @@ Table stopped_thread_cases() {
         {"stopped-in-verb", stopped_in_a_verb},
         {"stopped-in-madvise", stopped_in_madvise},
         {"stopped-in-mremap", stopped_in_mremap},
+        {"closed-in-mremap", closed_while_stopped_in_mremap},
     };
 }
 
