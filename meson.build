@@ -3,12 +3,17 @@ project('uroce', 'cpp',
     license: 'BSD-3-Clause',
     meson_version: '>= 1.0',
     # One translation unit for each target builds much faster, and inlines the data path.
-    default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'unity=on',
-        'unity_size=1000'],
+    default_options: ['buildtype=release', 'warning_level=2', 'unity=on', 'unity_size=1000'],
 )
 
 cpp = meson.get_compiler('cpp')
+if not cpp.version().version_compare(cpp.get_id() == 'clang' ? '>=22' : '>=16')
+    error('uroce needs GCC 16 or Clang 22, and this is @0@ @1@. Name another compiler in CXX.'
+        .format(cpp.get_id(), cpp.version()))
+endif
 add_project_arguments(
+    # Debian 12's Meson doesn't know this value of cpp_std, and warns of the usual spelling.
+    '--std=c++23',
     '-DUROCE_VERSION="@0@"'.format(meson.project_version()),
     '-Wno-missing-field-initializers',
     # These run on any x86-64. Generic tuning clears each packet's small structures with a slow
@@ -24,12 +29,15 @@ endif
 threads = dependency('threads')
 fmt = dependency('fmt')
 isal = dependency('libisal')
-toml = dependency('tomlplusplus')
+toml = dependency('tomlplusplus').partial_dependency(includes: true)  # its header-only form
 cli11 = dependency('CLI11')
 json = dependency('nlohmann_json')
 dpdk = dependency('libdpdk', include_type: 'system')
 ibverbs = dependency('libibverbs')
 python = find_program('python3')
+
+# The compiler is often newer than the system's C++ library, so what is installed carries its own.
+own_cpp_library = get_option('b_sanitize') == 'none' ? ['-static-libstdc++'] : []
 
 # Each folder may use only those before it.
 layers = [

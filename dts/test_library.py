@@ -93,7 +93,7 @@ def test_address_sanitizer_still_sees_errors(nic, tree):
     assert "heap-use-after-free" in failed.stderr
 
 
-@pytest.mark.parametrize("compiler, sanitizer", [("clang-19", "address"), ("gcc", "thread")])
+@pytest.mark.parametrize("compiler, sanitizer", [("clang-22", "address"), ("gcc", "thread")])
 def test_other_sanitizers(lab, host, compiler, sanitizer):
     """Clang's runtime is part of the program, so its allocator comes before our preloads."""
     require(compiler)

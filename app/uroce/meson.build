@@ -21,12 +21,14 @@ launcher = executable('uroce',
     'supervise.cpp',
     'top.cpp',
     dependencies: [abi, config, sched_cpus, cli11, json],
+    link_args: own_cpp_library,
     install: true,
     install_dir: 'bin',
 )
 
 executable('uroce-peer', 'peer.cpp', 'display.cpp', 'environment.cpp', 'manage.cpp', 'status.cpp',
     dependencies: [abi, client, config, json],
+    link_args: own_cpp_library,
     install: true,
     install_dir: 'lib/uroce',
 )

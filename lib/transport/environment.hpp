@@ -29,6 +29,8 @@ struct AddressHandle {
 
 // One device's objects by number, shared by all its engines.
 struct DeviceTables {
+    DeviceTables() = default;
+
     SlotTable<Qp> qps{abi::kMaxQps, "QPs"};
     SlotTable<ReceiveQueue> srqs{abi::kMaxSrqs, "SRQs"};
     SlotTable<AddressHandle> address_handles{abi::kMaxAhs, "address handles"};

@@ -21,10 +21,10 @@ const IcrcKernel fastest_kernel = [] {
 }  // namespace
 
 uint32_t portable_icrc(Bytes covered, const VariantBits& variant) {
-    VariantBits head;
+    VariantBits head = variant;
     const size_t head_size = std::min(covered.size(), head.size());
     for (size_t at = 0; at < head_size; at += sizeof(uint32_t))
-        store_raw(&head[at], load_raw<uint32_t>(&covered[at]) | load_raw<uint32_t>(&variant[at]));
+        store_raw(&head[at], load_raw<uint32_t>(&covered[at]) | load_raw<uint32_t>(&head[at]));
     const uint32_t crc = crc32_gzip_refl(~kIcrcSeed, head.data(), head_size);
     const Bytes rest = covered.subspan(head_size);
     return rest.empty() ? crc : crc32_gzip_refl(crc, rest.data(), rest.size());

@@ -48,7 +48,7 @@ public:
 class Program {
 public:
     Program(Host& host, Node& node, QpOptions options)
-        : endpoint(node.add_qp(with_cookie(options))),
+        : endpoint(node.add_qp(with_cookie(options, this))),
           receives(host, endpoint.receives, Receives::Kind::of_a_qp),
           host_(host) {
         const ibv_qp_cap size{options.send_depth, 0, kMostSges, 0, Endpoint::kMostInline};
@@ -107,8 +107,8 @@ public:
 private:
     static constexpr uint32_t kMostSges = 7;
 
-    QpOptions with_cookie(QpOptions options) const {
-        options.cookie = reinterpret_cast<uint64_t>(this);
+    static QpOptions with_cookie(QpOptions options, Program* program) {
+        options.cookie = reinterpret_cast<uint64_t>(program);
         return options;
     }
     std::optional<abi::Cqe> poll(verbs::CompletionRing<Program>& ring) {

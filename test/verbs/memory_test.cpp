@@ -13,7 +13,7 @@ namespace {
 bool is_preloaded = true;
 }
 bool wrappers_see_protection() { return is_preloaded; }
-ProcessLock::ProcessLock(During during) : DeferredSignals(during) {}
+ProcessLock::ProcessLock(During /*during*/) {}
 ProcessLock::~ProcessLock() = default;
 
 namespace {
