@@ -1,12 +1,14 @@
 """Follows the manual on a new Debian 12 machine, as a user with sudo. See docs/testing.md."""
 
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from framework.installed import check_installation
-from framework.lab import require
+from framework.lab import Unavailable, require
 from framework.manual import blocks, workflow_steps
 from framework.process import words
 from framework.runner import Runner
@@ -50,6 +52,24 @@ class NewMachine(Runner):
         return process.wait(AN_HOUR)
 
 
+def lend_compiler(root):
+    """Debian 12 has no GCC 16, so the new machine gets a copy of this one's."""
+    def ask(option):
+        return subprocess.check_output(["c++", option], text=True).strip()
+
+    prefix = Path(ask("-print-libgcc-file-name")).resolve().parents[4]  # lib/gcc/TARGET/VERSION
+    if prefix == Path("/usr"):
+        raise Unavailable("needs a GCC 16 in a folder of its own")
+    copy = root / prefix.relative_to("/")
+    shutil.copytree(prefix, copy, symlinks=True, dirs_exist_ok=True)
+    for name in "c++", "g++":
+        script = root / "usr/local/bin" / name
+        script.unlink(missing_ok=True)
+        script.write_text(f'#!/bin/sh\nexec {prefix}/bin/{ask("-dumpmachine")}-g++ '
+                          '--sysroot=/ "$@"\n')
+        script.chmod(0o755)
+
+
 @pytest.fixture(scope="module")
 def image(module_lab):
     require("debootstrap")
@@ -62,6 +82,7 @@ def image(module_lab):
     subprocess.run(["git", "clone", "--quiet", "--bare", "--no-local", CHECKOUT,
                     root / "srv/uroce.git"], check=True)
     subprocess.run(["chroot", root, "sh", "-ec", SET_UP], check=True)
+    lend_compiler(root)
     return root
 
 

@@ -6,7 +6,7 @@ on: [push, pull_request]
 jobs:
   test:
     runs-on: ubuntu-latest
-    container: debian:12
+    container: gcc:16
     env:
       UROCE_URL: ${{ vars.UROCE_URL }}
     steps:

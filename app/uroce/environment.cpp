@@ -75,7 +75,7 @@ void add_shims(const fs::path& folder, const fs::path& stock_library) {
         fail(EINVAL, "the dynamic loader cannot search {}; install in a path without ':' or ';'",
              folder.string());
     // LD_PRELOAD cannot hold a space, but the loader finds bare names on LD_LIBRARY_PATH.
-    const std::string shims = folder.string().find(' ') == std::string::npos
+    const std::string shims = !folder.string().contains(' ')
                                   ? joined(folder / kVerbsLibrary, folder / kPreloadLibrary)
                                   : joined(kVerbsAlias, kPreloadLibrary);
     // The user's own preloads come first, so that they can wrap verbs.

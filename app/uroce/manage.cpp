@@ -57,7 +57,7 @@ void check_device(const Fd& daemon, const std::string& name) {
 }
 
 void change_address(const Target& target, const AddressOptions& options, bool add) {
-    const addressing::Address address = add || options.ip.find('/') != std::string::npos
+    const addressing::Address address = add || options.ip.contains('/')
                                             ? config::parse_address(options.ip)
                                             : addressing::Address{config::parse_ip(options.ip)};
     const wire::VlanId vlan =

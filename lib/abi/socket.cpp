@@ -42,7 +42,7 @@ Fd new_socket(int flags = 0) {
 }
 
 bool is_stale(const std::string& path) {
-    struct stat status {};
+    struct stat status{};
     if (path[0] == '@' || ::lstat(path.c_str(), &status) != 0) return false;
     if (!S_ISSOCK(status.st_mode)) fail(EEXIST, "{} exists and is not a socket", path);
     return Address(path).connect(new_socket(SOCK_NONBLOCK)) != 0 && errno == ECONNREFUSED;
@@ -129,7 +129,7 @@ std::vector<Fd> take_open(std::span<Fd> descriptors) {
 
 std::string default_socket_path() {
     // A user id means something only within its user namespace.
-    struct stat user_namespace {};
+    struct stat user_namespace{};
     check(::stat("/proc/thread-self/ns/user", &user_namespace), "find the user namespace");
     return fmt::format("@uroce/{}/{}", ::geteuid(), user_namespace.st_ino);
 }

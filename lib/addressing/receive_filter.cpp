@@ -24,7 +24,7 @@ Match ReceiveFilter::match_rest(const wire::Envelope& envelope) const noexcept {
         multicast ? ethernet.destination == group_mac(envelope.destination)
                   : std::ranges::count(entries_, ethernet.destination, &GidEntry::mac) > 0;
     if (!our_mac) return {Verdict::other_mac};
-    if (std::ranges::find(entries_, ethernet.vlan, &GidEntry::vlan) == entries_.end())
+    if (!std::ranges::contains(entries_, ethernet.vlan, &GidEntry::vlan))
         return {Verdict::other_vlan};
     if (multicast) return match_multicast(envelope);
 

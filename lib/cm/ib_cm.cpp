@@ -185,7 +185,7 @@ IbCm::Connection* IbCm::find(const PeerKey& key) {
 IbCm::Connection& IbCm::require(CommId id, std::initializer_list<State> states,
                                 const char* action) {
     Connection* connection = find(id);
-    if (!connection || std::ranges::find(states, connection->state) == states.end())
+    if (!connection || !std::ranges::contains(states, connection->state))
         fail(EINVAL, "cannot {} the connection in its present state", action);
     return *connection;
 }

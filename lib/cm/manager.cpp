@@ -283,8 +283,7 @@ Id& Manager::take_event(const Call& call, Event& event) {
 
 void Manager::require(const Id& id, std::initializer_list<State> states) {
     if (std::max(states) >= State::connecting) require_not_ended(id);
-    if (std::ranges::find(states, id.state) == states.end())
-        fail(EINVAL, "the id {}", describe(id.state));
+    if (!std::ranges::contains(states, id.state)) fail(EINVAL, "the id {}", describe(id.state));
 }
 
 void Manager::expire(Time now) {

@@ -12,7 +12,7 @@ bool matches(const Rule& rule, const wire::Packet& packet, const Connection* con
              bool leaving) {
     const wire::Headers& headers = packet.headers;
     const wire::OpcodeInfo& info = wire::describe(headers.opcode);
-    if (rule.opcodes && !rule.opcodes->test(static_cast<uint8_t>(headers.opcode))) return false;
+    if (rule.opcodes && !rule.opcodes->test(std::to_underlying(headers.opcode))) return false;
     if (rule.vlan && *rule.vlan != packet.envelope.ethernet.vlan) return false;
 
     uint32_t sender = info.has(wire::kDeth) ? value(headers.source_qp) : 0;

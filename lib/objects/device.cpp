@@ -171,7 +171,7 @@ addressing::Settings Device::settings_with(const Edits& edits) const {
     own.insert(own.end(), edits.added.begin(), edits.added.end());
     std::erase_if(settings.addresses, [&](const Address& address) {
         return edits.deleted.contains(identity(address)) ||
-               std::ranges::count(own, identity(address), identity);
+               std::ranges::contains(own, identity(address), identity);
     });
     // A host can have more addresses than the table holds.
     const size_t room = abi::kMaxGids / settings.roce.size() - 1;
@@ -190,7 +190,7 @@ void Device::add_address(const Address& address) {
 
 void Device::delete_address(const wire::Gid& ip, wire::VlanId vlan) {
     const std::pair key(ip, vlan);
-    if (!std::ranges::count(stack_.settings().addresses, key, identity))
+    if (!std::ranges::contains(stack_.settings().addresses, key, identity))
         fail(EADDRNOTAVAIL, "{} has no address {}", name(), addressing::describe(ip, vlan));
     Edits edits = edits_;
     if (!std::erase_if(edits.added, [&](const Address& a) { return identity(a) == key; }))

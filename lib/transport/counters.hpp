@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 
 namespace uroce::transport {
 
@@ -63,7 +64,7 @@ inline constexpr std::array kCounterNames{UROCE_COUNTERS(UROCE_NAME)};
 struct Counters {
     std::array<uint64_t, kCounterNames.size()> values{};
 
-    uint64_t& operator[](Counter counter) { return values[static_cast<size_t>(counter)]; }
+    uint64_t& operator[](Counter counter) { return values[std::to_underlying(counter)]; }
     Counters& operator+=(const Counters& other) {
         for (size_t i = 0; i < values.size(); ++i) values[i] += other.values[i];
         return *this;

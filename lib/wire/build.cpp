@@ -42,7 +42,7 @@ void write_ipv6(uint8_t* ip, const Envelope& envelope) {
 }
 
 void write_transport(uint8_t* bth, const Headers& headers, size_t pad) {
-    bth[0] = static_cast<uint8_t>(headers.opcode);
+    bth[0] = std::to_underlying(headers.opcode);
     bth[1] = headers.solicited << 7 | headers.migrated << 6 | pad << 4;
     store16(bth + 2, headers.pkey);
     Writer writer{bth + 4};

@@ -32,7 +32,7 @@ uint32_t portable_icrc(Bytes covered, const VariantBits& variant) {
 
 uint32_t compute_icrc(Bytes datagram, NetworkType network) {
     return fastest_kernel(datagram.first(datagram.size() - kIcrcSize),
-                          kVariantBits[static_cast<size_t>(network)]);
+                          kVariantBits[std::to_underlying(network)]);
 }
 
 uint32_t as_in_soft_roce(uint32_t icrc, Bytes datagram, NetworkType network) {

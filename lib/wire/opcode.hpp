@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <utility>
 
 namespace uroce::wire {
 
@@ -42,12 +43,10 @@ enum class Operation : uint8_t {
 enum class Opcode : uint8_t { cnp = 0x81 };
 
 constexpr Opcode opcode(Service service, Operation operation) {
-    return Opcode(static_cast<uint8_t>(service) | static_cast<uint8_t>(operation));
+    return Opcode(std::to_underlying(service) | std::to_underlying(operation));
 }
-constexpr Service service_of(Opcode code) { return Service(static_cast<uint8_t>(code) & 0xe0); }
-constexpr Operation operation_of(Opcode code) {
-    return Operation(static_cast<uint8_t>(code) & 0x1f);
-}
+constexpr Service service_of(Opcode code) { return Service(std::to_underlying(code) & 0xe0); }
+constexpr Operation operation_of(Opcode code) { return Operation(std::to_underlying(code) & 0x1f); }
 
 enum class Kind : uint8_t {
     unknown,
@@ -86,7 +85,7 @@ inline constexpr KindInfo kKinds[] = {
     {"CNP"},
 };
 
-constexpr const KindInfo& describe(Kind kind) { return kKinds[static_cast<uint8_t>(kind)]; }
+constexpr const KindInfo& describe(Kind kind) { return kKinds[std::to_underlying(kind)]; }
 constexpr bool is_on_one_word(Kind kind) {
     return kind == Kind::atomic || kind == Kind::atomic_write;
 }
@@ -161,7 +160,7 @@ inline constexpr auto kOpcodes = [] {
 
     std::array<OpcodeInfo, 256> table{};
     const auto define = [&](Opcode code, Kind kind, unsigned traits) {
-        OpcodeInfo& info = table[static_cast<uint8_t>(code)];
+        OpcodeInfo& info = table[std::to_underlying(code)];
         info = {.kind = kind, .traits = static_cast<uint16_t>(traits)};
         for (unsigned bit = 0; bit < kExtensionSizes.size(); ++bit)
             if (traits & (1U << bit)) info.extension_size += kExtensionSizes[bit];
@@ -177,7 +176,7 @@ inline constexpr auto kOpcodes = [] {
     return table;
 }();
 
-constexpr const OpcodeInfo& describe(Opcode code) { return kOpcodes[static_cast<uint8_t>(code)]; }
+constexpr const OpcodeInfo& describe(Opcode code) { return kOpcodes[std::to_underlying(code)]; }
 
 // The AETH's first byte.
 enum class Syndrome : uint8_t {
@@ -190,8 +189,8 @@ enum class Syndrome : uint8_t {
 };
 
 constexpr bool is_ack(Syndrome syndrome) { return syndrome <= Syndrome::ack; }
-constexpr bool is_rnr(Syndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 1; }
+constexpr bool is_rnr(Syndrome syndrome) { return std::to_underlying(syndrome) >> 5 == 1; }
 constexpr Syndrome rnr_syndrome(unsigned delay_code) { return Syndrome(0x20 | delay_code); }
-constexpr unsigned rnr_delay_code(Syndrome syndrome) { return static_cast<uint8_t>(syndrome) & 31; }
+constexpr unsigned rnr_delay_code(Syndrome syndrome) { return std::to_underlying(syndrome) & 31; }
 
 }  // namespace uroce::wire

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <bit>
+
 #include "addressing/ip.hpp"
 #include "wire/icrc.hpp"
 
@@ -24,8 +26,8 @@ std::string cause(transport::Counter reason, const wire::Packet& packet) {
                            envelope.network == wire::NetworkType::grh ? "v1" : "v2");
     case rx_drop_icrc:
         return fmt::format("its ICRC is {:#010x}, expected {:#010x} (both in wire order)",
-                           __builtin_bswap32(wire::received_icrc(packet)),
-                           __builtin_bswap32(compute_icrc(packet.datagram, envelope.network)));
+                           std::byteswap(wire::received_icrc(packet)),
+                           std::byteswap(compute_icrc(packet.datagram, envelope.network)));
     case rx_drop_unknown_qp: return "there is no such QP";
     case rx_drop_link_down:
     case tx_drop_link_down: return "the link is down";

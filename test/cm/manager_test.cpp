@@ -363,8 +363,8 @@ CM_TEST("each reject has its reason, and both ends explain it") {
         std::tie(reason, ours) = std::tuple(28, "the peer's program");
     }
     CHECK(static_cast<int>(await(client, rejected).status) == reason);
-    CHECK(a.explained.find(ours) != std::string::npos);
-    CHECK(b.explained.find(theirs) != std::string::npos);
+    CHECK(a.explained.contains(ours));
+    CHECK(b.explained.contains(theirs));
 }
 
 CM_TEST("a request beyond the backlog waits for its retry") {

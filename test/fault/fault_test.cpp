@@ -109,7 +109,7 @@ TEST_CASE("A wrong rule fails with the word at fault") {
     const Error error = error_of([&text = text] { parse_rule(text); });
     CHECK(error.code() == EINVAL);
     CAPTURE(error.what(), complaint);
-    CHECK(std::string_view(error.what()).find(complaint) != std::string_view::npos);
+    CHECK(std::string_view(error.what()).contains(complaint));
 }
 
 TEST_CASE("nth, count and time choose among the frames that match") {

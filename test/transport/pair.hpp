@@ -73,7 +73,7 @@ inline void check_told(const Endpoint& endpoint, Blame blame, const std::string&
     REQUIRE(!endpoint.explanations.empty());
     const Explanation& latest = endpoint.explanations.back();
     INFO(latest.text);
-    CHECK(latest.text.find(words) != std::string::npos);
+    CHECK(latest.text.contains(words));
     CHECK(latest.blame == blame);
 }
 

@@ -15,7 +15,7 @@ inline std::vector<std::span<uint64_t>> shared_queues() {
     std::vector<std::span<uint64_t>> found;
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {
-        if (line.find("uroce-queues") == std::string::npos) continue;
+        if (!line.contains("uroce-queues")) continue;
         const auto address = [&](size_t at) {
             return reinterpret_cast<uint64_t*>(std::stoull(line.substr(at), nullptr, 16));
         };

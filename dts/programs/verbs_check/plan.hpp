@@ -147,8 +147,7 @@ private:
             return;
         }
         const bool matches = !random_.one_in(3);
-        operation.compare_or_add =
-            matches ? counter_ : counter_ ^ uint64_t { 1 } << random_.up_to(63);
+        operation.compare_or_add = matches ? counter_ : counter_ ^ uint64_t{1} << random_.up_to(63);
         operation.swap = random_.next();
         if (matches) counter_ = operation.swap;
     }
