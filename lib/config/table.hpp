@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+// Some damaged files fail an assertion of toml++ 3.3, just before it would report their error.
+#define TOML_ASSERT(condition) static_assert(true)
 #include <toml++/toml.h>
 
 #include "base/error.hpp"

@@ -11,7 +11,7 @@ namespace {
 TEST_CASE("destroying an object waits until each event that was read is acknowledged") {
     ibv_cq cq{.mutex = PTHREAD_MUTEX_INITIALIZER, .cond = PTHREAD_COND_INITIALIZER};
     const Acknowledgements acknowledgements{cq.mutex, cq.cond, cq.comp_events_completed};
-    acknowledgements.await(0);
+    CHECK(acknowledgements.await(0));
     acknowledgements.add(2);
     std::atomic<int> begun = 2;
     const std::jthread reader([&] {
@@ -21,7 +21,8 @@ TEST_CASE("destroying an object waits until each event that was read is acknowle
             acknowledgements.add(1);
         }
     });
-    acknowledgements.await(4);
+    while (!acknowledgements.await(4)) {
+    }
     CHECK(begun == 4);
 }
 
