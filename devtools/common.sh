@@ -6,6 +6,9 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 # Debian's own, which sees the python3-* packages.
 export PYTHON=/usr/bin/python3
 
+# Left to itself, Clang takes the C++ library of the system's GCC, which may be too old.
+use_gccs_library() { echo "--gcc-install-dir=$(dirname "$(${CXX:-c++} -print-libgcc-file-name)")"; }
+
 # quietly COMMAND...: shows the command's output only if it fails.
 quietly() {
     local output

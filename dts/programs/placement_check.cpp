@@ -67,10 +67,10 @@ public:
         const int gid_index = static_cast<int>(run.options.gid_index);
         connect(
             qp_.get(),
-            run.peer.swap(Endpoint{query_gid(run.context.get(), gid_index), qp_->qp_num}),
+            run.peer.trade(Endpoint{query_gid(run.context.get(), gid_index), qp_->qp_num}),
             {.gid_index = gid_index, .reads_and_atomics = kReadsAndAtomics, .access = rights.qp});
-        address = run.peer.swap(reinterpret_cast<uint64_t>(run.words.data()));
-        key = run.peer.swap(region_->rkey);
+        address = run.peer.trade(reinterpret_cast<uint64_t>(run.words.data()));
+        key = run.peer.trade(region_->rkey);
     }
 
     // Each of these posts a request. Offsets are in bytes, from the start of the memory.

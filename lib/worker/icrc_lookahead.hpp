@@ -38,10 +38,9 @@ public:
     template <class Await>
     bool vouches_for_oldest(const Await& await_helper) {
         if (taken_ >= count_) return false;
-        if (taken_ < known_ || taken_ < (known_ = checked_.load(std::memory_order_acquire)))
-            return true;
+        if (is_oldest_checked()) return true;
         await_helper();
-        if (taken_ < (known_ = checked_.load(std::memory_order_relaxed))) return true;
+        if (is_oldest_checked()) return true;
         count_ = 0;
         return false;
     }
@@ -50,6 +49,11 @@ public:
 private:
     // Progress is told seldom, since each telling moves a cache line.
     static constexpr size_t kStep = 8;
+
+    bool is_oldest_checked() {
+        if (taken_ >= known_) known_ = checked_.load(std::memory_order_acquire);
+        return taken_ < known_;
+    }
 
     std::array<rte_mbuf*, transport::BuiltFrames::kCapacity> frames_{};
     size_t count_ = 0;

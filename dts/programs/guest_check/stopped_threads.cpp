@@ -100,7 +100,7 @@ void stopped_in_mremap() {
 void closed_while_stopped_in_mremap() {
     Context context = open_device();
     uint8_t* const block = map(kSize);
-    reg_mr(alloc_pd(context.get()).release(), block, kSize).release();
+    std::ignore = reg_mr(alloc_pd(context.get()).release(), block, kSize).release();
     std::atomic<uint8_t*> view = block;
     Stoppable mover([&] { view = move_away(view, kSize); });
     while (context)

@@ -28,7 +28,7 @@ public:
 
     // Returns the peer's values once it has called this too.
     template <class T>
-    std::vector<T> swap_all(const std::vector<T>& ours) {
+    std::vector<T> trade_all(const std::vector<T>& ours) {
         std::vector<T> theirs(ours.size());
         if (is_client_) send(std::as_bytes(std::span(ours)));
         receive(std::as_writable_bytes(std::span(theirs)));
@@ -37,11 +37,11 @@ public:
     }
 
     template <class T>
-    T swap(const T& ours) {
-        return swap_all(std::vector{ours}).front();
+    T trade(const T& ours) {
+        return trade_all(std::vector{ours}).front();
     }
 
-    void barrier() { swap('.'); }
+    void barrier() { trade('.'); }
 
 private:
     using Addresses = std::unique_ptr<addrinfo, verbs::Destroy<freeaddrinfo>>;

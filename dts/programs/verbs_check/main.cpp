@@ -12,9 +12,9 @@ namespace {
 std::atomic<bool> stop_requested = false;
 
 void agree_on_shape(Shape& shape, ibv_context* context, Exchange& exchange) {
-    if (exchange.swap(shape) != shape) fail(EINVAL, "the two ends have different options");
+    if (exchange.trade(shape) != shape) fail(EINVAL, "the two ends have different options");
     const ibv_mtu active = verbs::query_port(context).active_mtu;
-    const ibv_mtu common = std::min(active, exchange.swap(active));
+    const ibv_mtu common = std::min(active, exchange.trade(active));
     if (shape.mtu == 0) shape.mtu = common;
     if (shape.type != IBV_QPT_UD) return;
     const uint32_t limit = verbs::bytes_of(static_cast<ibv_mtu>(shape.mtu));
@@ -32,7 +32,7 @@ void run_rounds(const Options& options, Checker& checker, Exchange& exchange) {
     uint64_t round = 0;
     for (bool last = false; !last;) {
         last = ++round == options.rounds || stop_requested || uroce::Clock::now() > end;
-        last |= exchange.swap(uint8_t{last});
+        last |= exchange.trade(uint8_t{last});
         try {
             checker.run_round();
         } catch (const uroce::Error& error) {

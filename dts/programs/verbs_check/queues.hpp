@@ -125,8 +125,8 @@ private:
         // Every other QP's PSN soon wraps.
         for (uint32_t qp = 0; qp < shape_.qps; ++qp)
             ours.push_back({gid, qpn(qp), kLastPsn - random.up_to(qp % 2 ? kLastPsn : 100)});
-        peers_ = exchange.swap_all(ours);
-        peer_region_ = exchange.swap(Region{reinterpret_cast<uintptr_t>(region_), mr_->rkey});
+        peers_ = exchange.trade_all(ours);
+        peer_region_ = exchange.trade(Region{reinterpret_cast<uintptr_t>(region_), mr_->rkey});
         for (uint32_t qp = 0; qp < shape_.qps; ++qp) {
             path.psn = ours[qp].psn;
             verbs::connect(qps_[qp].get(), peers_[qp], path);
