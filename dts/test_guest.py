@@ -82,12 +82,17 @@ def test_no_event_names_a_destroyed_object_once_the_daemon_has_gone(start_daemon
                                   "close-all-then-open", "open-then-close-all", "small-stack",
                                   "open-then-descriptor-limit", "queues-at-descriptor-limit",
                                   "closed-streams", "reopened-streams", "verbs-in-handler",
-                                  "clearenv-then-open"])
+                                  "clearenv-then-open", "non-blocking-commands"])
 def test_ordinary_events(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 
 
-@pytest.mark.parametrize("case", ["main-exits-then-open", "open-then-main-exits", "daemonize"])
+def test_a_programs_own_allocator_is_never_entered_twice(nic, tree):
+    assert nic.run([tree.program("own-allocator")]).output == ""
+
+
+@pytest.mark.parametrize("case", ["main-exits-then-open", "open-then-main-exits", "daemonize",
+                                  "register-then-daemonize"])
 def test_work_goes_on_after_main(nic, guest_check, case):
     process = nic.run([guest_check, case])
     assert wait_until(lambda: process.output, "the last word") == "done\n"

@@ -14,7 +14,9 @@ extern "C" void* __curbrk;
 namespace uroce::verbs {
 namespace {
 
+// The one after this library. The program may have another, or preload one, which comes before.
 bool allocator_is_glibc = false;
+bool has_earlier_allocator = false;
 
 // Empty unless the block is a mapping of its own.
 Interval own_mapping(const void* block) {
@@ -94,15 +96,15 @@ UROCE_INTERPOSE_UNSEEN(void*, sbrk, (intptr_t increment)) {
     return next_sbrk(increment);
 }
 
-bool wrappers_may_allocate() { return allocator_is_glibc; }
+bool wrappers_may_allocate() { return allocator_is_glibc && !has_earlier_allocator; }
 
 // With -z initfirst, this runs even before a sanitizer starts.
 [[gnu::constructor(101)]] static void find_allocator() {
     next_realloc.find(), next_brk.find(), next_sbrk.find();
+    const void* glibc = shim::library_of(::gnu_get_libc_version());
     // Valgrind replaces the allocator inside the C library.
-    allocator_is_glibc =
-        shim::library_of(next_free.find()) == shim::library_of(::gnu_get_libc_version()) &&
-        !RUNNING_ON_VALGRIND;
+    allocator_is_glibc = shim::library_of(next_free.find()) == glibc && !RUNNING_ON_VALGRIND;
+    has_earlier_allocator = shim::library_of(::calloc) != glibc;
 }
 
 }  // namespace uroce::verbs

@@ -43,6 +43,8 @@ executable('guest-check',
     dependencies: [base, ibverbs, dependency('dl')],
     override_options: test_options,
 )
+executable('own-allocator', 'own_allocator.cpp', dependencies: ibverbs,
+    override_options: ['optimization=0', 'b_sanitize=none'])
 
 mpi = dependency('ompi-c', include_type: 'system')
 executable('mpi-allreduce', 'mpi_allreduce.cpp', dependencies: mpi)

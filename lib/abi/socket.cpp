@@ -1,5 +1,7 @@
 #include "abi/socket.hpp"
 
+#include <fcntl.h>
+#include <poll.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <valgrind/memcheck.h>
@@ -197,6 +199,12 @@ void Exchange::ask(int socket, uint32_t op, std::span<const std::byte> request,
     while (is_unanswered() && sched::polls_for_reply(Clock::now() - start));
     if (is_unanswered()) {
         if (waiter) waiter->before_blocking();
+        receive(socket);
+    }
+    // A program may make a context's cmd_fd non-blocking, which Linux ignores.
+    while (is_unanswered() && (::fcntl(socket, F_GETFL) & O_NONBLOCK)) {
+        pollfd status{socket, POLLIN};
+        ::poll(&status, 1, -1);
         receive(socket);
     }
     if (error_ == ECONNRESET && own_reason_) receive(socket);

@@ -148,6 +148,24 @@ void daemonizes() {
     say("done");
 }
 
+void daemonizes_after_registering() {
+    const Nic nic;
+    const Fd file = memory_file(kSize);
+    uint8_t* shared = map(kSize, MAP_SHARED, file.get());
+    const Mr region = reg_mr(nic.pd, shared, kSize);
+    const pid_t parent = ::getpid();
+    check(::daemon(0, 1), "daemonize");
+    while (::getppid() == parent) std::this_thread::sleep_for(1ms);
+    require_live_at(region.get(), shared, shared);
+    say("done");
+}
+
+void makes_commands_non_blocking() {
+    Running running;
+    check(::fcntl(running.nic.context->cmd_fd, F_SETFL, O_NONBLOCK), "set a flag");
+    running.require_unharmed();
+}
+
 // The new root has no /proc.
 void registers_after_chroot() {
     const Nic nic;
@@ -262,7 +280,9 @@ Table process_life_cases() {
         {"closed-streams", writes_to_closed_streams},
         {"reopened-streams", reopens_standard_streams},
         {"verbs-in-handler", verbs_in_a_signal_handler},
+        {"non-blocking-commands", makes_commands_non_blocking},
         {"daemonize", daemonizes},
+        {"register-then-daemonize", daemonizes_after_registering},
         {"small-stack", on_a_small_stack},
     };
 }
