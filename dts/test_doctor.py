@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from framework.confined import Confined
+
 PCI = '[[device]]\nport = "0000:fe:1f.7"'
 
 
@@ -51,6 +53,14 @@ def test_an_incomplete_installation(host, lab, tree):
 def test_a_wrong_configuration(host):
     assert 'my devices.toml:1: unknown key "idel"' \
         in problem(doctor(host, config="idel = 1"), "configuration")
+
+
+def test_an_old_kernel(host, tree):
+    old = Confined(host, "populate")
+    assert "Linux 5.14" in problem(doctor(old), "kernel")
+    failed = old.daemon().using("--explain").run([tree.program("guest-check"), "munmap"],
+                                                 check=False)
+    assert "Linux 5.14" in failed.stderr
 
 
 def test_missing_drivers(host):

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "base/pages.hpp"
 #include "config/buffers.hpp"
 #include "config/values.hpp"
 #include "doctor.hpp"
@@ -43,6 +44,12 @@ std::string link_name(const fs::path& link) {
 
 std::string bare_port(const config::Device& device) {
     return std::string(config::without_arguments(device.port));
+}
+
+void check_kernel(Findings& findings) {
+    if (kernel_populates_pages()) return findings.good("kernel", "lets programs register memory");
+    findings.fail("kernel", "lacks MADV_POPULATE_READ, so ibv_reg_mr fails",
+                  "use Linux 5.14 or later");
 }
 
 // DPDK gives a virtual port to the driver whose name starts the port's.
@@ -143,6 +150,7 @@ void check_cores(const config::Config& config, Findings& findings) {
 }  // namespace
 
 void check_machine(const config::Config& config, Findings& findings) {
+    check_kernel(findings);
     check_drivers(config, findings);
     bool has_pci_port = false;
     for (const config::Device& device : config.devices) {

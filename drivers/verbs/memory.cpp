@@ -1,4 +1,5 @@
 // Regions, windows and device memory.
+#include "base/pages.hpp"
 #include "verbs/mappings.hpp"
 #include "verbs/memcheck.hpp"
 #include "verbs/objects.hpp"
@@ -58,9 +59,13 @@ SharedPages pin(Context& context, abi::RegisterRegion& region) {
               region.address, region.length,        region.iova};
     if (!is_pinned(region) || region.length > ~region.address) return {};
     const bool writable = region.access & IBV_ACCESS_LOCAL_WRITE;
-    if (!fault_in(region.address, region.length, writable))
+    if (!fault_in(region.address, region.length, writable)) {
+        if (!kernel_populates_pages())
+            context.reject(EFAULT,
+                           "ibv_reg_mr: the kernel lacks MADV_POPULATE_READ, of Linux 5.14");
         context.reject(EFAULT, "ibv_reg_mr: the {} bytes at {:#x} are not all mapped and {}",
                        region.length, region.address, writable ? "writable" : "readable");
+    }
     return MemoryMap(context.spare_maps()).examine(region);
 }
 

@@ -1,7 +1,8 @@
-// deny-calls [--process-vm] [--userfaultfd] [--procmap-query] PROGRAM [ARG]...: runs a program as a
-// strict container or an old kernel would, where these calls fail.
+// deny-calls [--process-vm] [--userfaultfd] [--procmap-query] [--populate] PROGRAM [ARG]...: runs a
+// program as a strict container or an old kernel would, where these calls fail.
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -20,15 +21,21 @@ int main(int /*argc*/, char** argv) {
                 BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM)};
     };
     constexpr unsigned kCall = offsetof(seccomp_data, nr);
-    constexpr unsigned kRequest = offsetof(seccomp_data, args) + sizeof(__u64);
     constexpr unsigned kProcmapQuery = 0xc0686611;
-    std::vector<sock_filter> deny_query = deny(kRequest, kProcmapQuery);
-    deny_query.insert(deny_query.begin(), {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, kCall),
-                                           BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_ioctl, 0, 3)});
+    const auto deny_with = [&](unsigned call, unsigned argument, unsigned value) {
+        std::vector<sock_filter> rule =
+            deny(offsetof(seccomp_data, args) + argument * sizeof(__u64), value);
+        rule.insert(rule.begin(), {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, kCall),
+                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 3)});
+        return rule;
+    };
     const std::map<std::string_view, std::vector<std::vector<sock_filter>>> options{
         {"--process-vm", {deny(kCall, SYS_process_vm_readv), deny(kCall, SYS_process_vm_writev)}},
         {"--userfaultfd", {deny(kCall, SYS_userfaultfd)}},
-        {"--procmap-query", {deny_query}},
+        {"--procmap-query", {deny_with(SYS_ioctl, 1, kProcmapQuery)}},
+        {"--populate",
+         {deny_with(SYS_madvise, 2, MADV_POPULATE_READ),
+          deny_with(SYS_madvise, 2, MADV_POPULATE_WRITE)}},
     };
     std::vector<sock_filter> rules;
     for (++argv; *argv && options.contains(*argv); ++argv)

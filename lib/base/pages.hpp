@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/interval_set.hpp"
@@ -13,5 +14,8 @@ inline uint64_t page_end(uint64_t address) { return page_start(address + ::getpa
 inline Interval pages_of(uint64_t address, uint64_t length) {
     return {page_start(address), page_end(address + length)};
 }
+
+// Registering memory needs that. With no pages, the kernel checks only the advice.
+inline bool kernel_populates_pages() { return ::madvise(nullptr, 0, MADV_POPULATE_READ) == 0; }
 
 }  // namespace uroce
