@@ -11,6 +11,7 @@ import pytest
 from framework.process import cpu_seconds, resident_bytes, wait_until
 from framework.runner import run_pair, start_pair
 
+CONTAINER = "unshare --pid --fork --mount-proc --kill-child".split()
 TWO_DEVICES = """
 [[device]]
 name = "left"
@@ -66,10 +67,12 @@ def test_death_by_signal(uroce):
     assert uroce.run("sh -c 'kill -USR1 $$'", check=False).returncode == -signal.SIGUSR1
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_signals_reach_the_program(default, number):
-    process = default.start(["sh", "-c", f"trap 'exit 7' {int(number)}; echo ready; "
-                             "while :; do sleep 0.02; done"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGWINCH,
+                                    signal.SIGRTMIN + 3])
+@pytest.mark.parametrize("options", [[], ["--explain"]], ids=["replaced", "staying"])
+def test_signals_reach_the_program(default, options, number):
+    script = f"trap 'exit 7' {int(number)}; echo ready; while :; do sleep 0.02; done"
+    process = default.using(*options).start(["sh", "-c", script])
     process.expect("^ready")
     assert process.stop(number).returncode == 7
 
@@ -99,10 +102,16 @@ def test_a_pipe_ends_with_the_program_that_started_the_daemon(host):
 
 def test_a_containers_first_process_has_no_child_but_its_own(host):
     """The daemon is an orphan, which that process would adopt."""
-    container = "unshare --pid --fork --mount-proc --kill-child uroce run --".split()
     script = "read children </proc/thread-self/children; echo [$children]; exit 7"
-    process = host.run([*container, "sh", "-c", script], root=True, check=False)
+    process = host.run([*CONTAINER, "uroce", "run", "--", "sh", "-c", script], root=True,
+                       check=False)
     assert (process.returncode, process.output) == (7, "[]\n")
+
+
+def test_with_a_running_daemon_the_program_is_a_containers_first_process(host):
+    socket = host.daemon(root=True).socket
+    command = ["uroce", "run", "--socket", socket, "--", "sh", "-c", "echo $$"]
+    assert host.run([*CONTAINER, *command], root=True).output == "1\n"
 
 
 def test_config_gives_a_private_daemon_that_ends_with_the_command(host, lab):

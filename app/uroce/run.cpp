@@ -2,6 +2,7 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/select.h>
+#include <sys/wait.h>
 
 #include <algorithm>
 #include <thread>
@@ -122,12 +123,11 @@ void bequeath(const Fd& connection) {
     check(::fcntl(connection.get(), F_DUPFD, high), "pass the connection to the program");
 }
 
-// As a container's first process does. The daemon is then our child, and a program that took our
-// place would wait for ever if it waited for all its children.
-bool adopts_orphans() {
-    int is_subreaper = 0;
-    ::prctl(PR_GET_CHILD_SUBREAPER, &is_subreaper);
-    return is_subreaper || ::getpid() == 1;
+// A container's first process adopts the daemon that it starts. A program that took its place would
+// wait for ever if it waited for all its children.
+bool is_our_child(pid_t process) {
+    siginfo_t ignored;
+    return ::waitid(P_PID, process, &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
 void warn_if_blind(const std::filesystem::path& program) {
@@ -164,10 +164,11 @@ int run(const Target& target, RunOptions options, const std::vector<std::string>
         return code == ENOENT ? kNotFound : kCannotExecute;
     };
     const bool is_followed = options.explain || options.strict;
-    if (!is_followed && options.daemon.pcap.empty() && !adopts_orphans()) return become_program();
+    if (!is_followed && options.daemon.pcap.empty() && !is_our_child(daemon_pid))
+        return become_program();
 
-    // Otherwise the program belongs to the run that this command is in, if there is one.
-    const uint64_t id = random_number();
+    // Unless it is followed, the program belongs to the run that this command is in, if any.
+    const uint64_t id = is_followed ? random_number() : 0;
     if (is_followed) {
         set_variable(abi::kRunVariable, std::to_string(id));
         set_variable(abi::kStrictVariable, options.strict ? "1" : "");

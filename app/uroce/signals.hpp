@@ -17,8 +17,13 @@ public:
         sigset_t signals;
         ::sigemptyset(&signals);
         for (const int number : numbers) ::sigaddset(&signals, number);
-        ::sigprocmask(SIG_BLOCK, &signals, &previous_);
-        descriptor_ = Fd(check(::signalfd(-1, &signals, SFD_CLOEXEC), "catch signals"));
+        *this = CaughtSignals(signals);
+    }
+    static CaughtSignals all_but(std::initializer_list<int> numbers) {
+        sigset_t signals;
+        ::sigfillset(&signals);
+        for (const int number : numbers) ::sigdelset(&signals, number);
+        return CaughtSignals(signals);
     }
 
     int descriptor() const { return descriptor_.get(); }
@@ -30,6 +35,11 @@ public:
     void restore() const { ::sigprocmask(SIG_SETMASK, &previous_, nullptr); }
 
 private:
+    explicit CaughtSignals(const sigset_t& signals)
+        : descriptor_(check(::signalfd(-1, &signals, SFD_CLOEXEC), "catch signals")) {
+        ::sigprocmask(SIG_BLOCK, &signals, &previous_);
+    }
+
     sigset_t previous_{};
     Fd descriptor_;
 };

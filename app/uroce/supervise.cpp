@@ -74,10 +74,11 @@ void report(const std::vector<std::string>& listed, uint64_t count) {
 int supervise(const Fd& daemon, uint64_t run, const RunOptions& options,
               const std::function<int()>& become_program) {
     std::vector<Fd> stream;
-    abi::call(daemon.get(), abi::Follow{run}, {}, &stream);
-    Listener listener(std::move(stream.at(0)), options.explain);
-    const CaughtSignals signals{SIGCHLD, SIGHUP,  SIGINT,  SIGQUIT,
-                                SIGTERM, SIGUSR1, SIGUSR2, SIGALRM};
+    if (run) abi::call(daemon.get(), abi::Follow{run}, {}, &stream);
+    Listener listener(run ? std::move(stream.at(0)) : Fd(), options.explain);
+    // The first three must stop this process too, for the shell to notice. The others come of its
+    // own writes.
+    const auto signals = CaughtSignals::all_but({SIGTSTP, SIGTTIN, SIGTTOU, SIGPIPE, SIGXFSZ});
     const auto inherited = std::signal(SIGCHLD, SIG_DFL);
     const pid_t program = check(::fork(), "start a process");
     if (program == 0) {
@@ -93,7 +94,7 @@ int supervise(const Fd& daemon, uint64_t run, const RunOptions& options,
     // A daemon that has ended may have taken frames with it.
     int capture_error = options.daemon.pcap.empty() ? 0 : ECONNRESET;
     try {
-        misuses = abi::call(daemon.get(), abi::EndFollow{}).misuses;
+        if (run) misuses = abi::call(daemon.get(), abi::EndFollow{}).misuses;
         if (capture_error) capture_error = abi::call(daemon.get(), abi::FlushCapture{}).error;
     } catch (const Error&) {
         ::dprintf(STDERR_FILENO, "uroce: the daemon ended before the program\n");
