@@ -63,7 +63,7 @@ def marked_calls(nic, command):
 @pytest.mark.parametrize("case", [
     "verbs-inside-poll", "channel-destroyed", "device-closed", "event-outlasts-read",
     "event-outlasts-unread", "arp-wait", "fork-handler-joins", "fork-handler-locks",
-    "fork-handler-verbs", "closed-in-mremap"])
+    "fork-handler-verbs", "closed-in-mremap", "torn-down-after-post"])
 def test_nothing_holds_up_or_harms_another_call(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 

@@ -106,10 +106,12 @@ struct Doorbell {
         return worker_asleep.load() && worker_asleep.exchange(0);
     }
 
+    bool is_rung() const { return top.load() != 0; }
+
     // Calls `rung` with QPN % kMaxQps for each QP rung since the last time.
     template <class Function>
     void collect(Function rung) {
-        if (top.load() == 0) return;
+        if (!is_rung()) return;
         const auto each_bit = [](std::atomic<uint64_t>& word, uint32_t index, auto visit) {
             for (uint64_t bits = word.exchange(0); bits != 0; bits &= bits - 1)
                 visit(index * 64 + std::countr_zero(bits));

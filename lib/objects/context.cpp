@@ -130,6 +130,9 @@ abi::Destroy::Reply Context::destroy(abi::Handle handle) {
         if (const long users = found->second.use_count() - 1)
             fail(EBUSY, "destroy {}: it is still in use by {} other object{}", about.name, users,
                  users > 1 ? "s" : "");
+        // A NIC starts on a request before a later verb can reach it. Programs such as mckey rely
+        // on that: they post a send, and destroy its QP, address handle or region at once.
+        device.services.await_workers();
         object.check_idle();
 
         abi::Destroy::Reply reply{};

@@ -58,6 +58,7 @@ void Worker::remove_doorbell(abi::Doorbell& doorbell, int wake_descriptor) {
 void Worker::run(bool with_helper) {
     ::prctl(PR_SET_TIMERSLACK, 1000);
     become_awake();
+    is_running_ = true;
     if (with_helper) helper_.emplace();
     const auto has_backlog = [this] {
         return std::ranges::any_of(queues_,
@@ -67,20 +68,23 @@ void Worker::run(bool with_helper) {
     sched::CoreSharing core;
     for (bool stopping = false; !stopping;) {
         stopping = stopping_.load(std::memory_order_relaxed);
-        if (request_.load(std::memory_order_acquire)) {
-            serve_call();
-            sched::perform(policy_.after_call());
-        }
+        const bool is_called = request_.load(std::memory_order_acquire);
         const Time now = Clock::now();
         const bool helps = helper_ && policy_.may_use_helper(now);
         publish_hints(sched::this_cpu() | (helps ? helper_->cpu() : 0));
-        if (turn(now) || stopping) continue;
+        const bool worked = turn(now);
+        if (is_called) {
+            serve_call();
+            sched::perform(policy_.after_call());
+        }
+        if (worked || is_called || stopping) continue;
 
         const sched::Action action = policy_.when_idle(now, core, has_backlog);
         action.kind == sched::Action::sleep ? sleep(action.time)
                                             : sched::perform(action, core, now);
     }
     helper_.reset();
+    is_running_ = false;
     awake_.clear(std::memory_order_release);
 }
 
@@ -120,17 +124,22 @@ void Worker::serve_call() {
     request_.store(nullptr, std::memory_order_release);
 }
 
+// On the caller's thread, which is quicker than waking the worker. A rung doorbell wakes it anyway.
+bool Worker::serve_call_for_sleeper() {
+    if (awake_.test_and_set(std::memory_order_acquire)) return false;
+    const bool needs_turn = is_running_ && std::ranges::any_of(bells_, [](const Bell& bell) {
+                                return bell.doorbell->is_rung();
+                            });
+    if (!needs_turn && request_.load()) serve_call();
+    if (needs_turn || has_work() || next_deadline() < sleeps_until_) wake();
+    awake_.clear(std::memory_order_release);
+    return !needs_turn;
+}
+
 void Worker::call(const std::function<void()>& function) {
     request_.store(&function);
     for (unsigned tries = 0; request_.load(std::memory_order_acquire); ++tries) {
-        // While the worker sleeps the function runs here, which is quicker than waking it.
-        if (!awake_.test_and_set(std::memory_order_acquire)) {
-            if (request_.load()) serve_call();
-            if (has_work() || next_deadline() < sleeps_until_) wake();
-            awake_.clear(std::memory_order_release);
-        } else {
-            sched::perform(sched::kForWorker.after(tries));
-        }
+        if (!serve_call_for_sleeper()) sched::perform(sched::kForWorker.after(tries));
     }
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }

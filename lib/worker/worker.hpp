@@ -34,7 +34,8 @@ public:
     void wake();
 
     // For the control plane: runs `function` between two turns, and waits for it. Once it has
-    // returned, the worker holds no pointer that it found in a table before.
+    // returned, the worker holds no pointer that it found in a table before. What programs have
+    // posted by now gets a turn first.
     void call(const std::function<void()>& function);
 
     // Inside call. The program writes to `wake_descriptor` if it rings while the worker sleeps.
@@ -68,6 +69,7 @@ private:
     void publish_hints(sched::CpuBits cpus);
     void become_awake();
     void serve_call();
+    bool serve_call_for_sleeper();
     bool has_work() const;
     Time next_deadline() const;
     void sleep(Duration poll_interval);
@@ -91,6 +93,7 @@ private:
 
     // A lock on all of the worker's state, which the worker holds unless it sleeps.
     std::atomic_flag awake_;
+    bool is_running_ = false;
     Time sleeps_until_ = kNever;
     alignas(abi::kCacheLine) std::atomic<const std::function<void()>*> request_ = nullptr;
     std::exception_ptr failure_;

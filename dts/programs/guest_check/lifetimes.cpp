@@ -282,11 +282,31 @@ void fork_handler_calls_verbs(const Nic& nic) {
     REQUIRE(succeeds(in_child([] {})));
 }
 
+// The pause lets the worker fall asleep.
+void torn_down_right_after_a_post() {
+    const Nic nic;
+    const Buffer inbox(nic.pd, 0);
+    for (uint32_t round = 1; round <= 100; ++round) {
+        const End server(nic.pd, IBV_QPT_RC, nullptr);
+        const Cq cq = create_cq(nic.context, 1);
+        Qp client = create_qp(nic.pd, cq.get());
+        connect_pair(client.get(), server.qp);
+        Buffer source(nic.pd, round);
+        expect_message(server.qp, inbox.sge());
+        std::this_thread::sleep_for(1ms);
+        post(client.get(), request(IBV_WR_SEND), source.sge(512));
+        round % 2 ? client.reset() : source.region.reset();
+        next_success(server.cq);
+        REQUIRE(holds(inbox.bytes.data(), pattern(round, 512)));
+    }
+}
+
 }  // namespace
 
 Table lifetime_cases() {
     return {
         {"verbs-inside-poll", verbs_inside_a_poll},
+        {"torn-down-after-post", torn_down_right_after_a_post},
         {"channel-destroyed", channel_destroyed_under_a_waiter},
         {"device-closed", device_closed_under_a_waiter},
         {"event-outlasts-read", [] { event_outlasts_other_cqs(true); }},
