@@ -114,7 +114,7 @@ def test_a_descendant_of_root_is_served_as_another_user(host, lab, kind):
     assert "Permission denied" in listing
 
 
-def test_strict_is_told_to_the_program_and_not_inherited(host):
+def test_strict_is_told_to_the_program_unless_a_nested_run_follows_it(host):
     show = "sh -c 'echo [$UROCE_STRICT]'"
     assert host.uroce("--strict").run(show).stdout == "[1]\n"
-    assert host.uroce().run(show, env={"UROCE_STRICT": "1"}).stdout == "[]\n"
+    assert host.uroce("--explain").run(show, env={"UROCE_STRICT": "1"}).stdout == "[]\n"

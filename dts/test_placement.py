@@ -23,7 +23,7 @@ def uroce(module_lab):
     return module_lab.host().uroce().hold()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "log-on-demand"])
 def test_on_one_daemon(uroce, check, case):
     run_pair(uroce, uroce, f"{check} {case} heap 20 1")
 

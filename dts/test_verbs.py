@@ -61,7 +61,8 @@ def test_every_claim_has_a_case(host):
     flags = re.search(r"device_cap_flags:.*\n((?:\t{4,}.*\n)*)", text)[1]
     assert set(flags.split()) == set(CLAIMS)
     basic, extended = (int(word, 16) for word in re.findall(r"device_cap_flags\w*:\s+(\w+)", text))
-    assert basic == extended
+    flush_global, atomic_write = 1 << 38, 1 << 40  # see test_placement.py
+    assert extended == basic | flush_global | atomic_write
 
 
 def test_probing_for_the_inline_limit_is_quiet_and_leaks_nothing(host, features):

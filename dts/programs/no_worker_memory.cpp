@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <new>
 
 namespace {
 
@@ -19,11 +18,6 @@ bool must_fail() {
 
 }  // namespace
 
-void* operator new(size_t size) {
-    void* memory = must_fail() ? nullptr : std::malloc(size);
-    if (!memory) throw std::bad_alloc();
-    return memory;
-}
+extern "C" void* __libc_malloc(size_t size);
 
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t /*size*/) noexcept { std::free(memory); }
+extern "C" void* malloc(size_t size) { return must_fail() ? nullptr : __libc_malloc(size); }

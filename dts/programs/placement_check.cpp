@@ -33,6 +33,7 @@ constexpr int kFlushable = kWritable | kAccessFlushGlobal;
 struct Run {
     const Options& options;
     std::span<uint64_t> words;
+    int paging = 0;  // or IBV_ACCESS_ON_DEMAND
     verbs_check::Exchange peer{options};
     Context context = open_device();
     Pd pd = alloc_pd(context.get());
@@ -52,7 +53,7 @@ class Connection {
 public:
     Connection(Run& run, uint64_t operations, Rights rights = {})
         : cq_(create_cq(run.context.get(), kDepth)),
-          region_(reg_mr(run.pd.get(), run.words.data(), kSize, rights.region)) {
+          region_(reg_mr(run.pd.get(), run.words.data(), kSize, rights.region | run.paging)) {
         std::ranges::fill(run.words, 0);
         ibv_qp_init_attr_ex wanted{
             .send_cq = cq_.get(),
@@ -320,6 +321,7 @@ int main(int argc, char** argv) try {
         {"never-torn", never_torn},
         {"flush", flush_writes},
         {"log", append_to_log},
+        {"log-on-demand", [](Run& run) { run.paging = IBV_ACCESS_ON_DEMAND, append_to_log(run); }},
         {"flush-errors", flush_errors},
         {"no-single-store", no_single_store}};
     if (argc < 5 || argc > 6 || !cases.contains(argv[1]))

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "abi/flush.hpp"
 #include "fixture.hpp"
 
 namespace features {
@@ -195,7 +196,8 @@ void check_paging_claims(uint32_t claims, ibv_mr* region, uint8_t* pages, ibv_qp
     }));
     REQUIRE(works(IBV_ODP_SUPPORT_ATOMIC,
                   [&] { return run(IBV_WR_ATOMIC_FETCH_AND_ADD, from, to, 8) && *to == 1; }));
-    REQUIRE(claims == 0);
+    // placement-check tries these, since ibv_post_send has neither.
+    REQUIRE((claims & ~(uroce::abi::kOdpSupportFlush | uroce::abi::kOdpSupportAtomicWrite)) == 0);
 }
 
 void check_paging(const Nic& nic, ibv_mr* region, uint8_t* pages) {
