@@ -60,6 +60,12 @@ def test_perftest(uroce, verb, measure, gid):
     assert perftest_rows(uroce, f"ib_{verb}_{measure} -x {gid} -n 200") == [(size, 200)]
 
 
+@pytest.mark.parametrize("verb", ["write", "read", "send"])
+def test_perftest_over_xrc(uroce, verb):
+    """It gives both halves the attributes of an RC QP."""
+    assert perftest_rows(uroce, f"ib_{verb}_bw -c XRC -x 1 -n 200") == [(65536, 200)]
+
+
 # Perftest times its clock again for each size, which takes seconds, so the GIDs take turns.
 @pytest.mark.parametrize("program, gid", [("write_bw", 0), ("read_bw", 1), ("send_bw", 0),
                                           ("write_lat", 1), ("read_lat", 0), ("send_lat", 1)])

@@ -90,6 +90,11 @@ void QueuePair::remove_listener(const EventSource& events) {
 }
 
 abi::ModifyQp::Reply QueuePair::modify(ibv_qp_attr attributes, uint32_t mask) {
+    // Programs give both halves of XRC the attributes of RC, and Linux drops those that don't
+    // apply.
+    if (qp.type() == IBV_QPT_XRC_SEND) mask &= ~(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (qp.type() == IBV_QPT_XRC_RECV)
+        mask &= ~(IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
     const std::vector<std::string> fitted =
         transport::fit_attributes(attributes, mask, device.active_mtu());
     // The worker checks again, but a wrong call should not wait for a neighbor first.
