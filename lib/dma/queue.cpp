@@ -47,7 +47,9 @@ void Queue::run() {
         rest = rest.subspan(done);
         if (done == alike.size()) continue;
 
-        const Client* failed = failures_.emplace_back(rest.front().tag).client;
+        Tag& failure = failures_.emplace_back(rest.front().tag);
+        failure.process_has_ended = !first.address.space->exists();
+        const Client* failed = failure.client;
         const auto client_of = [](const Copy& copy) { return copy.tag.client; };
         rest = {rest.begin(), std::ranges::remove(rest, failed, client_of).begin()};
     }

@@ -19,6 +19,8 @@ struct Tag {
     uint32_t sequence = 0;
     uint16_t position = 0;
     uint8_t purpose = 0;
+    // Set by the queue if that is why the copy failed.
+    bool process_has_ended = false;
 };
 
 // Whoever asks for copies: the requester or the responder of one QP.

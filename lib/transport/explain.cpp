@@ -365,6 +365,10 @@ void unmapped_target(QpContext& qp, wire::Psn psn, bool in_receive) {
          psn.value(), in_receive ? "receive" : "R_Key");
 }
 
+void memory_has_ended(QpContext& qp) {
+    TELL(qp, Blame::elsewhere, "stopped, because the process that registered its memory has ended");
+}
+
 #undef TELL
 
 }  // namespace uroce::transport::explain

@@ -68,6 +68,9 @@ UROCE_COLD void not_executed(QpContext& qp, Verdict verdict, const wire::Packet&
 UROCE_COLD void revoked_read(QpContext& qp, const RemoteAccess& read, PdId pd);
 UROCE_COLD void unmapped_target(QpContext& qp, wire::Psn psn, bool in_receive);
 
+// Either half.
+UROCE_COLD void memory_has_ended(QpContext& qp);
+
 #undef UROCE_COLD
 
 }  // namespace explain

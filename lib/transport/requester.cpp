@@ -231,7 +231,8 @@ void Requester::reject_datagram(ibv_wc_status status) {
 
 void Requester::copy_failed(const dma::Tag& tag) {
     if (tag.purpose == kGather) qp_.env.frames.withdraw_from(tag.position);
-    explain::unmapped_buffer(qp_, queue_[tag.sequence]);
+    tag.process_has_ended ? explain::memory_has_ended(qp_)
+                          : explain::unmapped_buffer(qp_, queue_[tag.sequence]);
     fail(tag.sequence, IBV_WC_LOC_PROT_ERR);
 }
 

@@ -327,6 +327,14 @@ void Responder::copy_failed(const dma::Tag& tag) {
     // The NAK names the earliest packet that failed.
     if (qp_.state() == IBV_QPS_ERR && !psn.before(expected_psn_)) return;
     expected_psn_ = psn;
+    if (tag.process_has_ended) {
+        // On Linux its pages outlast its QPs, so all that a peer ever notices is silence.
+        explain::memory_has_ended(qp_);
+        responses_.cancel_from(psn);
+        responses_.withdraw_acknowledgement();
+        qp_.set_state(IBV_QPS_ERR);
+        return qp_.setup.raise(IBV_EVENT_QP_FATAL);
+    }
     explain::unmapped_target(qp_, psn, in_receive);
     nak(in_receive ? Verdict::receive_unreachable : Verdict::access_denied);
 }

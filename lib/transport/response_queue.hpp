@@ -64,6 +64,7 @@ public:
     // Any number of ACKs become one, and a NAK implies them.
     void acknowledge() { syndrome_ = syndrome_.value_or(wire::Syndrome::ack); }
     void nak(wire::Syndrome syndrome) { syndrome_ = syndrome; }
+    void withdraw_acknowledgement() { syndrome_.reset(); }
     void withdraw_rnr() {
         if (syndrome_ && wire::is_rnr(*syndrome_)) syndrome_ = wire::Syndrome::ack;
     }

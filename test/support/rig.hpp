@@ -32,8 +32,10 @@ public:
                     std::span<const iovec> remote) override;
     void unmap(const ibv_sge& range) { hole_ = range; }
     bool takes_single_stores() const override { return !stores_twice; }
+    bool exists() override { return !has_ended; }
 
     bool stores_twice = false;
+    bool has_ended = false;
 
 private:
     ibv_sge hole_{};

@@ -235,6 +235,26 @@ TEST_CASE_METHOD(Connected, "Memory that is unmapped at the responder undoes wha
     check_told(b, Blame::program, "unmapped or protected while registered");
 }
 
+TEST_CASE_METHOD(Connected, "A responder whose process has ended falls silent") {
+    right.memory.unmap(theirs.sge(0, kSize));
+    right.memory.has_ended = true;
+    const auto opcode =
+        GENERATE(IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_SEND, IBV_WR_ATOMIC_FETCH_AND_ADD);
+    b.post_receive(0, {theirs.sge(0, 4096)});
+    CHECK(run({transfer(opcode, opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? 8 : 4096)}) ==
+          Statuses{IBV_WC_RETRY_EXC_ERR});
+    CHECK(b.events == Events{IBV_EVENT_QP_FATAL});
+    CHECK(b.explanations.at(0).text.ends_with("has ended"));
+    CHECK_FALSE(std::ranges::contains(b.explanations, Blame::program, &Explanation::blame));
+}
+
+TEST_CASE_METHOD(Connected, "A requester whose process has ended is not blamed") {
+    left.memory.unmap(ours.sge(0, kSize));
+    left.memory.has_ended = true;
+    CHECK(run({transfer(IBV_WR_RDMA_WRITE, 4096)}) == Statuses{IBV_WC_LOC_PROT_ERR});
+    check_told(a, Blame::elsewhere, "has ended");
+}
+
 TEST_CASE_METHOD(Connected, "A failed DMA read fails its own request, and no earlier one") {
     constexpr uint32_t kLarge = 1 << 17;
     left.overlaps_copies = right.overlaps_copies = GENERATE(false, true);

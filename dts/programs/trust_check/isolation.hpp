@@ -111,7 +111,8 @@ inline void write_to_successor(const std::function<void(const Fd&)>& leave,
     });
     const End us;
     say(line.parent, us.endpoint());
-    connect(us.qp.get(), hear<Endpoint>(line.parent), kPath);
+    // Short, since the last WRITE gets no answer.
+    connect(us.qp.get(), hear<Endpoint>(line.parent), {.mtu = kPath.mtu, .timeout = 15});
     const auto target = hear<ibv_sge>(line.parent);
     const abi::Message connection = abi::receive_message(line.parent.get());
     post(us.qp, IBV_WR_RDMA_WRITE, us.first(kPage), target);
@@ -122,7 +123,7 @@ inline void write_to_successor(const std::function<void(const Fd&)>& leave,
     const pid_t successor = replace(child, line.child);
     hear(line.parent);
     post(us.qp, IBV_WR_RDMA_WRITE, us.first(kPage), target);
-    expect(us.cq, IBV_WC_REM_ACCESS_ERR, "a WRITE to its successor");
+    expect(us.cq, IBV_WC_RETRY_EXC_ERR, "a WRITE to its successor");
     say(line.parent);
     require(wait_status(successor) == 0, "the successor is content");
 }
