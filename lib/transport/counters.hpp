@@ -21,6 +21,7 @@ namespace uroce::transport {
     COUNTER(implied_nak_seq_err)        \
     COUNTER(local_ack_timeout_err)      \
     COUNTER(rcvd_rnr_err)               \
+    COUNTER(send_rnr_err)               \
     COUNTER(out_of_buffer)              \
     COUNTER(req_cqe_error)              \
     COUNTER(resp_cqe_error)             \

@@ -29,13 +29,12 @@ void tell(QpContext& qp, Blame blame, const MakeText& text) {
 bool may_repeat(QpContext& qp, size_t cause, bool routine) {
     Environment& env = qp.env;
     if (env.now >= qp.explained_until) {
-        qp.explained = 0;
+        qp.explained.reset();
         qp.explained_until = env.now + std::chrono::seconds(1);
     }
-    const uint64_t bit = 1ULL << cause;
     RateLimit& limit = routine ? env.recovery_explanations : env.drop_explanations;
-    if ((qp.explained & bit) || !limit.admit(env.now)) return false;
-    qp.explained |= bit;
+    if (qp.explained[cause] || !limit.admit(env.now)) return false;
+    qp.explained[cause] = true;
     return true;
 }
 
@@ -44,7 +43,7 @@ bool may_repeat(QpContext& qp, Counter cause, bool routine) {
 }
 
 bool may_repeat(QpContext& qp, Verdict cause, bool routine) {
-    static_assert(kCounterNames.size() + static_cast<size_t>(Verdict::receive_unreachable) < 64);
+    static_assert(std::to_underlying(Verdict::receive_unreachable) < 32);
     return may_repeat(qp, kCounterNames.size() + static_cast<size_t>(cause), routine);
 }
 

@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include <atomic>
+#include <bitset>
 
 #include "abi/commands.hpp"
 #include "transport/environment.hpp"
@@ -92,8 +93,9 @@ public:
     abi::CompletionCounts completions{};
     Pacer pacer;
     Time next_cnp;
-    // The recurring causes that have been explained, one bit each, and until when that suffices.
-    uint64_t explained = 0;
+    // The recurring causes that have been explained, and until when that suffices. Each Counter has
+    // a bit, and then each Verdict.
+    std::bitset<kCounterNames.size() + 32> explained;
     Time explained_until;
     bool foreign_handle_explained = false;
 

@@ -186,6 +186,7 @@ wire::Headers ResponseQueue::take_acknowledgement(wire::Psn acknowledged, wire::
         qp_.headers(Operation::acknowledge, wire::is_ack(*syndrome_) ? acknowledged : expected);
     headers.syndrome = *std::exchange(syndrome_, std::nullopt);
     headers.msn = msn;
+    if (wire::is_rnr(headers.syndrome)) ++qp_.env.counters[Counter::send_rnr_err];
     return headers;
 }
 

@@ -346,6 +346,8 @@ TEST_CASE("RNR NAKs wait the responder's delay, and have a budget of their own")
     pair.network.run_for(10 * 10240us);
     CHECK(pair.last_sent().syndrome == wire::rnr_syndrome(20));
     CHECK(pair.left.count(Counter::rcvd_rnr_err) == (budget == 7 ? 10U : budget + 1U));
+    CHECK(pair.right.count(Counter::send_rnr_err) == pair.left.count(Counter::rcvd_rnr_err));
+    CHECK(pair.left.count(Counter::send_rnr_err) == 0);
     check_told(pair.b, Blame::elsewhere, "no receive is posted");
     check_told(pair.a, Blame::elsewhere, budget == 7 ? "RNR NAK" : "RNR retries exceeded");
     pair.b.post_receive(1, {pair.theirs.sge(0, 8)});
