@@ -41,7 +41,7 @@ void Engine::on_copies_done() {
 }
 
 void Engine::transmit(size_t budget) {
-    send_owed_acknowledgements();
+    send_owed_responses();
     expire_timers();
     for (Qp* qp : std::span(polled_).first(polled_count_))
         if (!qp->ready_ && qp->has_requests()) make_ready(*qp);
@@ -129,10 +129,9 @@ void Engine::schedule_timer(Qp& qp) {
     qp.timer_ = timers_.insert(std::move(qp.idle_timer_));
 }
 
-void Engine::send_owed_acknowledgements() {
-    for (auto& owed = env_.owed_acknowledgements; !owed.empty() && env_.can_send();
-         owed.pop_back()) {
-        const auto& [path, headers] = owed.back();
+void Engine::send_owed_responses() {
+    for (auto& owed = env_.owed_responses; !owed.empty() && env_.can_send(); owed.pop_front()) {
+        const auto& [path, headers] = owed.front();
         env_.frames.add(path.header, *path.next_hop, headers, 0, this);
     }
 }

@@ -40,7 +40,7 @@ public:
     // Ready to leave once the copies are done and each has its ICRC.
     BuiltFrames& frames() { return env_.frames; }
 
-    bool has_ready() const { return first_ready_ || !env_.owed_acknowledgements.empty(); }
+    bool has_ready() const { return first_ready_ || !env_.owed_responses.empty(); }
     // Whether a send queue holds requests that have not been started.
     bool has_backlog();
     Time next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first; }
@@ -67,7 +67,7 @@ private:
     void stop_polling(Qp& qp);
     void schedule_timer(Qp& qp);
     void expire_timers();
-    void send_owed_acknowledgements();
+    void send_owed_responses();
 
     Environment env_;
     // QPs that have something to send, served in turn.

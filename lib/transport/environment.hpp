@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <vector>
 
 #include "addressing/path.hpp"
@@ -47,8 +48,8 @@ struct PendingReceive {
     abi::Cqe* entry;
 };
 
-// An ACK or NAK that still lacked a buffer when its QP stopped answering.
-struct OwedAcknowledgement {
+// A response without a payload, such as an ACK, that was still due when its QP stopped answering.
+struct OwedResponse {
     addressing::Path path;
     wire::Headers headers;
 };
@@ -66,7 +67,7 @@ struct Environment {
     BuiltFrames frames;
     CompletionWriter completions;
     std::vector<PendingReceive> pending_receives;
-    std::vector<OwedAcknowledgement> owed_acknowledgements;
+    std::deque<OwedResponse> owed_responses;
     Counters counters;
     // Apart, so that routine losses can't hide a frame that will never be accepted.
     RateLimit drop_explanations;

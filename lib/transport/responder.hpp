@@ -18,9 +18,9 @@ public:
     void start(wire::Psn expected);
     void resume() { responses_.deepen(qp_.attributes.max_dest_rd_atomic); }
     // Stops answering, for a QP that its program resets, destroys or puts in the error state. The
-    // program may have seen a message complete, so the peer still gets the ACK.
+    // program may have seen a completion or a changed word, so the peer still gets its answer.
     void stop() {
-        responses_.hand_over_acknowledgement(last_data_psn_, expected_psn_, msn_);
+        responses_.hand_over_to_engine(last_data_psn_, expected_psn_, msn_);
         responses_.reset(0);
     }
     void reset();

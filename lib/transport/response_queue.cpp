@@ -106,22 +106,24 @@ bool ResponseQueue::flush_is_next() {
            (!resources_due() || flushes_.front().psn.before(at(oldest_due_).first_psn));
 }
 
+bool ResponseQueue::read_is_next() {
+    return !flush_is_next() && at(oldest_due_).kind == wire::Kind::read;
+}
+
+void ResponseQueue::note_sent(ResponderResource& resource) {
+    resource.sent_whole |= ++resource.next == resource.packets;
+    skip_sent();
+}
+
 std::optional<wire::Psn> ResponseQueue::send_responses(unsigned quantum) {
     for (; quantum > 0 && responses_due() && qp_.env.can_send(); --quantum) {
-        if (flush_is_next()) {
-            const auto [psn, msn] = flushes_.front();
-            qp_.send(qp_.path, response_headers(Operation::read_response_only, psn, msn), 0, this);
-            flushes_.erase(flushes_.begin());
+        if (!read_is_next()) {
+            qp_.send(qp_.path, take_response_without_payload(), 0, this);
             continue;
         }
         ResponderResource& resource = at(oldest_due_);
-        if (resource.kind == wire::Kind::atomic) {
-            send_atomic_response(resource);
-        } else if (!send_read_response(resource)) {
-            return resource.first_psn + resource.next;
-        }
-        resource.sent_whole |= ++resource.next == resource.packets;
-        skip_sent();
+        if (!send_read_response(resource)) return resource.first_psn + resource.next;
+        note_sent(resource);
     }
     return std::nullopt;
 }
@@ -159,11 +161,20 @@ bool ResponseQueue::send_read_response(ResponderResource& resource) {
     return true;
 }
 
-void ResponseQueue::send_atomic_response(const ResponderResource& resource) {
+wire::Headers ResponseQueue::take_response_without_payload() {
+    if (flush_is_next()) {
+        const auto [psn, msn] = flushes_.front();
+        flushes_.erase(flushes_.begin());
+        return response_headers(Operation::read_response_only, psn, msn);
+    }
+    ResponderResource& resource = at(oldest_due_);
+    const bool is_atomic = resource.kind == wire::Kind::atomic;
     wire::Headers headers =
-        response_headers(Operation::atomic_acknowledge, resource.first_psn, resource.msn);
+        response_headers(is_atomic ? Operation::atomic_acknowledge : Operation::read_response_only,
+                         resource.first_psn, resource.msn);
     headers.original = resource.atomic.original;
-    qp_.send(qp_.path, headers, 0, this);
+    note_sent(resource);
+    return headers;
 }
 
 void ResponseQueue::send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn) {
@@ -171,12 +182,13 @@ void ResponseQueue::send_acknowledgement(wire::Psn acknowledged, wire::Psn expec
     qp_.send(qp_.path, take_acknowledgement(acknowledged, expected, msn), 0, this);
 }
 
-void ResponseQueue::hand_over_acknowledgement(wire::Psn acknowledged, wire::Psn expected,
-                                              uint32_t msn) {
-    if (!syndrome_ || responses_due()) return;
+void ResponseQueue::hand_over_to_engine(wire::Psn acknowledged, wire::Psn expected, uint32_t msn) {
     best_effort([&] {
-        qp_.env.owed_acknowledgements.push_back(
-            {qp_.path, take_acknowledgement(acknowledged, expected, msn)});
+        std::deque<OwedResponse>& owed = qp_.env.owed_responses;
+        while (responses_due() && !read_is_next())
+            owed.push_back({qp_.path, take_response_without_payload()});
+        if (syndrome_ && !responses_due())
+            owed.push_back({qp_.path, take_acknowledgement(acknowledged, expected, msn)});
     });
 }
 

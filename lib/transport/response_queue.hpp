@@ -74,8 +74,8 @@ public:
     // Stops at a READ whose key no longer holds, and returns the PSN that it could not send.
     std::optional<wire::Psn> send_responses(unsigned quantum);
     void send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
-    // Leaves it for the engine to send, when there is a buffer.
-    void hand_over_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
+    // Leaves what is due for the engine to send, up to the first READ, which would need memory.
+    void hand_over_to_engine(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
 
 private:
     wire::Headers take_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
@@ -85,9 +85,13 @@ private:
     void skip_sent();
     void imply_acknowledgement();
     bool flush_is_next();
+    // A response must be due.
+    bool read_is_next();
+    void note_sent(ResponderResource& resource);
     wire::Headers response_headers(wire::Operation operation, wire::Psn psn, uint32_t msn) const;
     bool send_read_response(ResponderResource& resource);
-    void send_atomic_response(const ResponderResource& resource);
+    // The next response, which must be to an atomic, an ATOMIC WRITE or a FLUSH.
+    wire::Headers take_response_without_payload();
 
     QpContext& qp_;
     dma::Client& reader_;

@@ -30,6 +30,32 @@ TEST_CASE_METHOD(Pair, "A message that has completed is acknowledged, even if it
     }
 }
 
+TEST_CASE_METHOD(Pair, "A word that its program can see is answered, even if its QP then stops") {
+    connect(a, b);
+    b.post_receive(1, {theirs.sge(0, 8)});
+    b.post_receive(2, {theirs.sge(0, 8)});
+    Work flush = transfer(abi::kWrFlush, 8);
+    flush.immediate = abi::Feth{abi::kFlushGlobal, abi::kFlushRange}.encode();
+    Work store = transfer(IBV_WR_ATOMIC_WRITE, 8, 8);
+    Work add = transfer(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, 8);
+    store.swap_or_add = add.swap_or_add = 5;
+    std::vector requests{transfer(IBV_WR_SEND, 8), flush, store, add};
+    if (GENERATE(false, true)) requests.push_back(transfer(IBV_WR_SEND, 8));
+
+    // Behind other QPs, this one gets no turn to send.
+    const size_t budget = std::exchange(right.budget, 0);
+    for (const Work& work : requests) a.post(work);
+    network.run_for(100us);
+    REQUIRE(wire::load_raw<uint64_t>(&theirs.bytes[8]) == 10);
+    REQUIRE(!a.send_cq.poll());
+
+    b.move_to(GENERATE(IBV_QPS_RESET, IBV_QPS_ERR));
+    right.budget = budget;
+    CHECK(run({}) == Statuses(requests.size(), IBV_WC_SUCCESS));
+    CHECK(wire::load_raw<uint64_t>(&ours.bytes[8]) == 5);
+    CHECK(left.count(Counter::retransmitted_pkts) == 0);
+}
+
 TEST_CASE_METHOD(Pair, "Waiting for a turn is no timeout, whichever frame the last one ended on") {
     connect(a, b, {.mtu = IBV_MTU_256, .timeout = 12, .retry_count = 0});
     left.budget = GENERATE(1, 5, 16, 21);
