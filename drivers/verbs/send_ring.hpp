@@ -39,7 +39,7 @@ public:
                        ? fail_post(EINVAL, "opcode {} needs its ibv_wr_* function", opcode)
                        : fail_post(EINVAL, "the device has no opcode {}", opcode);
         if (const int error = begin(wr.opcode, wr.wr_id, wr.send_flags)) return error;
-        const int error = describe(wr);
+        const int error = fill_wqe(wr);
         if (error) abandon_last();
         return error;
     }
@@ -125,7 +125,7 @@ public:
     // that the QP is in RTS, and so will start on it at once.
     bool publish_needs_doorbell(bool running) {
         if (!is_building()) return false;
-        for (; posted_ != built_; ++posted_) finish(at(posted_), running);
+        for (; posted_ != built_; ++posted_) inline_if_final(at(posted_), running);
         return ring_.publish_needs_doorbell(posted_);
     }
 
@@ -167,7 +167,7 @@ private:
         });
     }
 
-    int describe(const ibv_send_wr& wr) {
+    int fill_wqe(const ibv_send_wr& wr) {
         abi::SendWqe& request = wqe();
         request.immediate = wr.imm_data;
         const std::span<const ibv_sge> sges(wr.sg_list, static_cast<unsigned>(wr.num_sge));
@@ -204,11 +204,12 @@ private:
     // until now because a program may fill its buffer up to ibv_wr_complete. It is right only if
     // the bytes are final. Requests start in order, so a fence, or a READ or atomic that waits for
     // its turn, holds back all that follow, and those must see what an earlier READ has brought.
-    void finish(abi::SendWqe& request, bool running) {
+    void inline_if_final(abi::SendWqe& request, bool running) {
         const std::span<const ibv_sge> sges(sges_of(request), request.sge_count);
         if (!gathers(request)) expect_daemon_to_fill(sges);
-        if (!gathers(request) || (request.flags & abi::kSendFence)) barrier_ = posted_;
-        const bool held_back = barrier_ - freed_.load(std::memory_order_acquire) < ring_.capacity();
+        if (!gathers(request) || (request.flags & abi::kSendFence)) last_blocking_ = posted_;
+        const bool held_back =
+            last_blocking_ - freed_.load(std::memory_order_acquire) < ring_.capacity();
         if (held_back || !running || (request.flags & abi::kSendInline) ||
             sizeof request + sges.size_bytes() + request.length > ring_.stride())
             return;
@@ -231,8 +232,8 @@ private:
     bool atomic_size_explained_ = false;
     uint32_t posted_ = 0;
     uint32_t built_ = 0;  // ahead of `posted_` while there is a batch
-    // The newest request that is fenced, or is no SEND or WRITE.
-    uint32_t barrier_ = UINT32_MAX;
+    // The newest request that can hold back later ones: it is fenced, or is no SEND or WRITE.
+    uint32_t last_blocking_ = UINT32_MAX;
     // Up to here the slots are free again.
     alignas(abi::kCacheLine) std::atomic<uint32_t> freed_ = 0;
 };

@@ -32,7 +32,7 @@ void Engine::on_copies_done() {
         Qp& qp = *std::exchange(active_, active_->next_active_);
         qp.active_ = false;
         // Ahead of all other traffic: having seen its completion, the program may destroy the QP.
-        qp.responder_.acknowledge();
+        qp.responder_.send_acknowledgement();
         schedule_timer(qp);
         // Unless it is polled, an idle QP has asked for a doorbell already.
         const bool flushing = qp.state() == IBV_QPS_ERR || qp.state() == IBV_QPS_SQE;

@@ -2,7 +2,7 @@
 // requests for DMA come out.
 //
 // `receive` asks for DMA writes, and `transmit` for DMA reads. The caller has those copies made,
-// and then calls `on_copies_done`. Only that shows completions and acknowledges packets.
+// and then calls `on_copies_done`. Only that publishes completions and acknowledges packets.
 #pragma once
 
 #include <array>
@@ -26,6 +26,7 @@ public:
     }
     // The packet's frame must stay where it is until the copies are done.
     void receive(Qp& qp, const wire::Packet& packet, uint8_t gid_index);
+    // The program has rung the doorbell for this QP.
     void ring(Qp& qp);
     // Adds up to `budget` frames to frames(). No DMA write may be outstanding: a READ response or
     // a fenced request must see what earlier packets brought.

@@ -186,10 +186,11 @@ string why_not_executed(const QpContext& qp, Verdict verdict, const wire::Packet
             info.has(wire::kLast) ? "" : "more than ",
             info.has(wire::kDeth) ? wire::kGrhSize + packet.payload.size() : receives.filled(),
             info.has(wire::kDeth) ? " with its 40-byte header" : "", receive.wqe.wr_id,
-            receive.list().size());
+            receive.sge_list().size());
     case Verdict::receive_unreachable:
-        return fmt::format("in receive {:#x}, {}", receive.wqe.wr_id,
-                           fault_in(qp, receives.owner(), receive.list(), IBV_ACCESS_LOCAL_WRITE));
+        return fmt::format(
+            "in receive {:#x}, {}", receive.wqe.wr_id,
+            fault_in(qp, receives.owner(), receive.sge_list(), IBV_ACCESS_LOCAL_WRITE));
     default:
         if (info.kind == Kind::flush)
             return fmt::format("its FETH {:#x} has no known placement type and selectivity level",

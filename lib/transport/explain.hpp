@@ -12,11 +12,11 @@ enum class Verdict : uint8_t {
     accepted,
     no_receive,
     out_of_order,
-    wrong_size,
-    wrong_length,
+    wrong_size,    // of the payload, for the opcode and the MTU
+    wrong_length,  // of the payload, for the length in the RETH
     unknown_srq,
     unsupported,
-    not_enabled,
+    not_enabled,  // in qp_access_flags
     misaligned,
     no_single_store,
     too_many_reads,

@@ -189,7 +189,7 @@ bool Qp::transmit(unsigned quantum) {
 }
 
 bool Qp::transmit_paced(unsigned quantum) {
-    responder_.acknowledge();
+    responder_.send_acknowledgement();
     for (; quantum > 0 && context_.env.can_send() && !is_held_by_pacer() && has_work(); --quantum) {
         const uint64_t before = context_.counters.sent_bytes;
         responder_.transmit(1);

@@ -1,4 +1,5 @@
-// What a QP's requester and responder share.
+// What a QP's requester and responder share, which both know as `qp_`. The name is that of a NIC's
+// state for a QP, and has nothing to do with ibv_context.
 #pragma once
 
 #include <infiniband/verbs.h>

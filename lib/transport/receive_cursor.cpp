@@ -58,11 +58,11 @@ ibv_wc_status ReceiveCursor::append(wire::Bytes bytes, const dma::Tag& tag) {
     if (bytes.size() > wire::kMaxMessage - filled_) return IBV_WC_LOC_LEN_ERR;
     Environment& env = qp_.env;
     const uint32_t offset = std::exchange(filled_, filled_ + bytes.size());
-    return request_.list().walk(env.tables.keys, owner_, IBV_ACCESS_LOCAL_WRITE, offset,
-                                bytes.size(),
-                                [&](const Translation& to, uint32_t at, uint32_t piece) {
-                                    env.dma_writes.write(to.address, bytes.subspan(at, piece), tag);
-                                });
+    return request_.sge_list().walk(
+        env.tables.keys, owner_, IBV_ACCESS_LOCAL_WRITE, offset, bytes.size(),
+        [&](const Translation& to, uint32_t at, uint32_t piece) {
+            env.dma_writes.write(to.address, bytes.subspan(at, piece), tag);
+        });
 }
 
 void ReceiveCursor::complete(const Arrival& arrival, abi::Cqe& completion) {

@@ -15,7 +15,7 @@ struct ReceiveRequest {
     abi::ReceiveWqe wqe{};
     std::array<ibv_sge, abi::kMaxSges> sges;
 
-    ScatterList list() const {
+    ScatterList sge_list() const {
         return {reinterpret_cast<const uint8_t*>(sges.data()), wqe.sge_count};
     }
 };

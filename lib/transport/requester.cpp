@@ -181,7 +181,7 @@ void Requester::build_frame(const addressing::Path& path, const wire::Headers& h
     Environment& env = qp_.env;
     const dma::Tag tag{this, cursor_, env.frames.size(), kGather};
     const wire::MutableBytes payload = qp_.send(path, headers, size, this);
-    const ScatterList list = queue_.list(cursor_);
+    const ScatterList list = queue_.sge_list(cursor_);
     const bool is_inline = queue_[cursor_].wqe.flags & abi::kSendInline;
     if (is_inline) {
         std::memcpy(payload.data(), queue_.inline_data(cursor_) + offset, size);

@@ -38,6 +38,7 @@ private:
     static constexpr uint32_t kNarrowestWindow = 32;
     static constexpr uint32_t kAckInterval = kNarrowestWindow / 2;
 
+    // Of a DMA. Its tag also has the index of the request and, to gather, that of the frame.
     enum Purpose : uint8_t { kGather, kScatter };
     struct Failure {
         uint32_t index;
@@ -60,6 +61,7 @@ private:
     void fail(uint32_t index, ibv_wc_status status);
     void reject_datagram(ibv_wc_status status);
     void copy_failed(const dma::Tag& tag) override;
+    // Ends the oldest request, with a CQE if it is signaled or has failed.
     void retire(ibv_wc_status status);
     void flush();
 
@@ -67,6 +69,7 @@ private:
     bool in_flight(wire::Psn psn) const { return psn.since(unacked_psn_) < packets_in_flight(); }
     uint32_t packets_in_flight() const { return unsent_psn_.since(unacked_psn_); }
     bool acknowledge_before(wire::Psn end);
+    // Takes this many PSNs of the oldest request as acknowledged.
     void advance(uint32_t psns);
     void on_acknowledge(const wire::Headers& headers);
     void on_data(const wire::Packet& response, const wire::OpcodeInfo& info);

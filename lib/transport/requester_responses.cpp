@@ -107,13 +107,13 @@ void Requester::on_data(const wire::Packet& response, const wire::OpcodeInfo& in
 
     Environment& env = qp_.env;
     const dma::Tag tag{this, acked_, 0, kScatter};
-    const ibv_wc_status status = queue_.list(acked_).walk(
+    const ibv_wc_status status = queue_.sge_list(acked_).walk(
         env.tables.keys, qp_.accessor(), IBV_ACCESS_LOCAL_WRITE, offset, data.size(),
         [&](const Translation& to, uint32_t at, uint32_t piece) {
             env.dma_writes.write(to.address, data.subspan(at, piece), tag);
         });
     if (status != IBV_WC_SUCCESS)
-        return explain::bad_buffer(qp_, abort_at(psn, status), queue_.list(acked_));
+        return explain::bad_buffer(qp_, abort_at(psn, status), queue_.sge_list(acked_));
     advance(1);
 }
 

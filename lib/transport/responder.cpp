@@ -37,14 +37,14 @@ void Responder::receive_reliable(const Arrival& arrival) {
         // By the specification, a gap gets one NAK, and the packets behind it are dropped silently.
         if (std::exchange(nak_outstanding_, true)) return;
         explain::out_of_sequence(qp_, arrival.packet, expected_psn_);
-        return responses_.nak(Syndrome::sequence_error);
+        return responses_.schedule_nak(Syndrome::sequence_error);
     }
 
     const Verdict verdict = execute(arrival);
     if (verdict != Verdict::accepted) count_drop(verdict, arrival);
     if (verdict == Verdict::no_receive) {
         nak_outstanding_ = true;
-        return responses_.nak(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
+        return responses_.schedule_nak(wire::rnr_syndrome(qp_.attributes.min_rnr_timer));
     }
     // As on a ConnectX, a WRITE with an immediate uses up a receive even if its key is wrong.
     if (verdict == Verdict::access_denied && arrival.info.has(wire::kImmediate) &&
@@ -58,14 +58,14 @@ void Responder::receive_reliable(const Arrival& arrival) {
     if (std::exchange(nak_outstanding_, false)) responses_.withdraw_rnr();
     if (wire::describe(kind).has_own_response()) return;
     last_data_psn_ = headers.psn;
-    if (headers.ack_requested) responses_.acknowledge();
+    if (headers.ack_requested) responses_.schedule_ack();
 }
 
 // By the specification, a duplicate is answered again. Only a READ is also carried out again.
 void Responder::receive_duplicate(const Arrival& arrival) {
     const Kind kind = arrival.info.kind;
     if (!wire::describe(kind).has_own_response()) {
-        responses_.acknowledge();
+        responses_.schedule_ack();
     } else if (kind == Kind::flush) {
         responses_.repeat_flush({arrival.packet.headers.psn, msn_});
     } else if (!responses_.repeat(arrival.packet.headers, kind)) {
@@ -297,7 +297,7 @@ void Responder::nak(Verdict verdict) {
         syndrome = Syndrome::remote_operational_error;
     if (qp_.is_reliable()) {
         responses_.cancel_from(expected_psn_);
-        responses_.nak(syndrome);
+        responses_.schedule_nak(syndrome);
     }
 
     qp_.set_state(IBV_QPS_ERR);
@@ -344,7 +344,7 @@ bool Responder::transmit(unsigned quantum) {
         expected_psn_ = *unreadable;
         nak(Verdict::access_denied);
     }
-    acknowledge();
+    send_acknowledgement();
     return has_work();
 }
 

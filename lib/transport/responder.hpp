@@ -30,12 +30,15 @@ public:
     bool transmit(unsigned quantum);
     bool has_work() const { return responses_.is_due(); }
     bool owes_only_acknowledgement() const { return has_work() && !responses_.responses_due(); }
-    void acknowledge() { responses_.send_acknowledgement(last_data_psn_, expected_psn_, msn_); }
+    void send_acknowledgement() {
+        responses_.send_acknowledgement(last_data_psn_, expected_psn_, msn_);
+    }
 
     wire::Psn expected_psn() const { return expected_psn_; }
     ReceiveCursor& receives() { return receives_; }
 
 private:
+    // Of a DMA. Its tag also has the PSN, and the position of its frame or receive completion.
     enum Purpose : uint8_t { kReceiveBuffer, kRemoteTarget, kReadSource };
 
     // The SEND or WRITE whose last packet has yet to come. Only a WRITE has more than a kind.

@@ -61,9 +61,9 @@ public:
     void repeat_flush(FlushResponse response);
     void cancel_from(wire::Psn psn);
 
-    // Any number of ACKs become one, and a NAK implies them.
-    void acknowledge() { syndrome_ = syndrome_.value_or(wire::Syndrome::ack); }
-    void nak(wire::Syndrome syndrome) { syndrome_ = syndrome; }
+    // For send_acknowledgement. Any number of ACKs become one, and a NAK implies them.
+    void schedule_ack() { syndrome_ = syndrome_.value_or(wire::Syndrome::ack); }
+    void schedule_nak(wire::Syndrome syndrome) { syndrome_ = syndrome; }
     void withdraw_acknowledgement() { syndrome_.reset(); }
     void withdraw_rnr() {
         if (syndrome_ && wire::is_rnr(*syndrome_)) syndrome_ = wire::Syndrome::ack;
@@ -73,6 +73,7 @@ public:
     bool is_due() const { return responses_due() || syndrome_; }
     // Stops at a READ whose key no longer holds, and returns the PSN that it could not send.
     std::optional<wire::Psn> send_responses(unsigned quantum);
+    // Once no response is due before it. An ACK names `acknowledged`, and a NAK `expected`.
     void send_acknowledgement(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
     // Leaves what is due for the engine to send, up to the first READ, which would need memory.
     void hand_over_to_engine(wire::Psn acknowledged, wire::Psn expected, uint32_t msn);
@@ -96,12 +97,14 @@ private:
     QpContext& qp_;
     dma::Client& reader_;
     uint8_t purpose_;
+    // A ring with free-running indices. Of all that were ever added, the newest `remembered_` are
+    // still there, and those from `oldest_due_` on may have packets to send.
     std::vector<ResponderResource> resources_;
     uint32_t added_ = 0;
     uint32_t remembered_ = 0;
     uint32_t oldest_due_ = 0;
-    std::vector<FlushResponse> flushes_;  // those that are due, in PSN order
-    std::optional<wire::Syndrome> syndrome_;
+    std::vector<FlushResponse> flushes_;      // those that are due, in PSN order
+    std::optional<wire::Syndrome> syndrome_;  // of the ACK or NAK that is due
 };
 
 }  // namespace uroce::transport

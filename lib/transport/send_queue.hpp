@@ -51,11 +51,11 @@ public:
     void reset();
 
     Request& operator[](uint32_t index) { return requests_[index & (requests_.size() - 1)]; }
-    ScatterList list(uint32_t index) {
+    ScatterList sge_list(uint32_t index) {
         return {ring_.slot(index) + sizeof(abi::SendWqe), (*this)[index].wqe.sge_count};
     }
     const uint8_t* inline_data(uint32_t index) {
-        const ScatterList sges = list(index);
+        const ScatterList sges = sge_list(index);
         return sges.entries + sges.count * sizeof(ibv_sge);
     }
     const abi::Ring& ring() const { return ring_; }

@@ -48,6 +48,7 @@ constexpr Opcode opcode(Service service, Operation operation) {
 constexpr Service service_of(Opcode code) { return Service(std::to_underlying(code) & 0xe0); }
 constexpr Operation operation_of(Opcode code) { return Operation(std::to_underlying(code) & 0x1f); }
 
+// The message that a packet is part of: all six WRITE operations are of one kind.
 enum class Kind : uint8_t {
     unknown,
     send,
