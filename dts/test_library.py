@@ -199,6 +199,10 @@ int main(void) {
     char* bytes = ibv_alloc_buf(pd, 5000, &handle);
     assert(!ibv_reg_buf_mr(pd, handle, bytes + 1, 5000, 0) && errno == EINVAL);
     assert(ibv_dereg_mr(ibv_reg_buf_mr(pd, handle, bytes + 1, 4999, 0)) == 0);
+    struct ibv_pd* parent = ibv_alloc_parent_domain(context, &(struct ibv_parent_domain_init_attr){
+        .pd = pd, .comp_mask = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC});
+    assert(parent && !ibv_reg_buf_mr(parent, handle, bytes, 5000, 0) && errno == EINVAL);
+    assert(ibv_dealloc_pd(parent) == 0);
 
     struct ibv_mr_init_attr wanted = {.length = 5000, .addr = bytes, .iova = 4096, .buf = handle,
                                       .access = IBV_ACCESS_ON_DEMAND};

@@ -13,6 +13,7 @@ namespace {
 struct Buffer {
     uint8_t* start;
     size_t size;
+    const ibv_pd* pd;
 
     bool holds(const void* address, size_t length) const {
         const size_t offset =
@@ -48,6 +49,8 @@ ibv_mr* register_request(ibv_pd* pd, const RegionRequest& request) {
             !(request.buffer && request.buffer->holds(request.address, request.length)))
             context.reject(EINVAL, "ibv_reg_buf_mr: the {} bytes at {} lie outside the buffer",
                            request.length, request.address);
+        if ((mask & RegionRequest::kBuffer) && request.buffer->pd != pd)
+            context.reject(EINVAL, "ibv_reg_buf_mr: the buffer was allocated for another PD");
         const uint64_t iova = mask & RegionRequest::kIova
                                   ? request.iova
                                   : reinterpret_cast<uint64_t>(request.address);
@@ -57,13 +60,13 @@ ibv_mr* register_request(ibv_pd* pd, const RegionRequest& request) {
 
 }  // namespace
 
-UROCE_VERB void* ibv_alloc_buf(ibv_pd* /*pd*/, size_t size, ibv_buf** handle) {
+UROCE_VERB void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** handle) {
     return pointer_from([&] {
         auto buffer = std::make_unique<Buffer>();
         void* start =
             ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (start == MAP_FAILED) check(-1, "allocate a buffer");
-        *buffer = {static_cast<uint8_t*>(start), size};
+        *buffer = {static_cast<uint8_t*>(start), size, pd};
         *handle = reinterpret_cast<ibv_buf*>(buffer.release());
         return start;
     });

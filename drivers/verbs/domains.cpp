@@ -31,8 +31,11 @@ int dealloc_thread_domain(ibv_td* verbs) {
 // Its allocators go unused, as they may: the queues have to be in memory that the daemon shares.
 ibv_pd* alloc_parent_domain(ibv_context* context, ibv_parent_domain_init_attr* attributes) {
     return pointer_from([&]() -> ibv_pd* {
-        constexpr uint32_t kKnown =
-            IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        // Newer than rdma-core 44. As with mlx5, it changes nothing outside a confidential guest.
+        constexpr uint32_t kAllowUnprotectedMemory = 1 << 2;
+        constexpr uint32_t kKnown = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS |
+                                    IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT |
+                                    kAllowUnprotectedMemory;
         if (!attributes->pd || (attributes->comp_mask & ~kKnown))
             Context::of(context).reject(EINVAL,
                                         "ibv_alloc_parent_domain: no PD, or a bad comp_mask");
