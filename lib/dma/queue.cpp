@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/fence.hpp"
+#include "base/prefetch.hpp"
 #include "base/store_once.hpp"
 #include "dma/pin_table.hpp"
 
@@ -34,6 +35,7 @@ void Queue::order_last_word() {
 
 void Queue::run() {
     std::span<Copy> rest(copies_.data(), std::exchange(size_, 0));
+    prefetch_from_other_core(rest);
     while (!rest.empty()) {
         const Copy& first = rest.front();
         const auto needs_own_transfer = [&](const Copy& copy) {

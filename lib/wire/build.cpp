@@ -102,7 +102,7 @@ void HeaderTemplate::build(OutgoingFrame& outgoing, MutableBytes buffer, const H
     if (network_ != NetworkType::grh) store16(bth - 4, kUdpSize + transport_size);
     write_transport(bth, headers, pad);
     // Zeroes the pad, so that it never shows what the buffer held before.
-    store32(bth + header_size + payload_size, 0);
+    if (pad > 0) store32(bth + header_size + payload_size, 0);
 
     outgoing = {.frame = buffer.first(ethernet_size_ + datagram_size),
                 .datagram = {ip, datagram_size},

@@ -12,6 +12,16 @@ namespace uroce::worker {
 using addressing::NextHop;
 using transport::Counter;
 
+namespace {
+
+// For writing. The longest headers end in the second cache line.
+void prefetch_headers(const uint8_t* frame) {
+    __builtin_prefetch(frame, 1);
+    __builtin_prefetch(frame + abi::kCacheLine, 1);
+}
+
+}  // namespace
+
 DeviceQueue::DeviceQueue(Nic& nic, Worker& worker)
     : nic_(nic),
       worker_(worker),
@@ -25,9 +35,14 @@ DeviceQueue::DeviceQueue(Nic& nic, Worker& worker)
       }) {}
 
 DeviceQueue::~DeviceQueue() {
-    transport::BuiltFrames& frames = engine_.frames();
-    for (const auto& frame : frames.frames()) free_frame(static_cast<rte_mbuf*>(frame.handle));
-    for (const auto& spare : frames.take_spares()) free_frame(static_cast<rte_mbuf*>(spare.handle));
+    for (const auto& frame : engine_.frames().frames())
+        free_frame(static_cast<rte_mbuf*>(frame.handle));
+    free_spares();
+}
+
+void DeviceQueue::free_spares() {
+    for (const auto& spare : engine_.frames().take_spares())
+        free_frame(static_cast<rte_mbuf*>(spare.handle));
 }
 
 void DeviceQueue::begin_turn(Time now) {
@@ -90,9 +105,16 @@ size_t DeviceQueue::allocate(std::span<transport::BuiltFrames::Buffer> buffers) 
     }
     for (size_t i = 0; i < frames.size(); ++i) {
         buffers[i] = {bytes_of(frames[i]).data(), frames[i]};
-        __builtin_prefetch(buffers[i].bytes, 1);
+        prefetch_headers(buffers[i].bytes);
     }
     return frames.size();
+}
+
+void DeviceQueue::gather_on_helper() {
+    const auto frames = engine_.frames().frames().first(frames_built_);
+    prefetch_from_other_core(frames);
+    for (const auto& built : frames) prefetch_headers(built.outgoing.frame.data());
+    gather();
 }
 
 void DeviceQueue::gather() {
@@ -117,6 +139,9 @@ void DeviceQueue::finish_copies() {
 void DeviceQueue::complete() {
     if (!engine_.awaits_copies() && received_count_ == 0) return;
     finish_copies();
+    // The pool gives out the newest first, so the next burst gets these very buffers, which are in
+    // the cache of the core that will fill them.
+    if (received_count_ > 2 * transport::BuiltFrames::kMostSpares) free_spares();
     free_frames({received_.data(), std::exchange(received_count_, 0)});
 }
 

@@ -46,6 +46,7 @@ public:
     void scatter() { engine_.dma_writes().run(); }
     // Also appends the ICRCs.
     void gather();
+    void gather_on_helper();
 
     // Names the frames for check_icrcs.
     void list_unchecked() { lookahead_.list(arrived_); }
@@ -107,6 +108,7 @@ private:
 
     // Sending, in device_queue.cpp.
     size_t allocate(std::span<transport::BuiltFrames::Buffer> buffers);
+    void free_spares();
     void finish_copies();
     void append_icrcs(size_t end);
     void emit(rte_mbuf* frame, uint64_t target);

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "abi/rings.hpp"
+#include "base/prefetch.hpp"
 #include "transport/built_frames.hpp"
 #include "wire/icrc.hpp"
 #include "worker/frames.hpp"
@@ -16,16 +17,17 @@ public:
     // For the worker, before the helper starts.
     void list(const FrameQueue& arrived) {
         count_ = std::min(arrived.size(), frames_.size());
-        for (size_t i = 0; i < count_; ++i) frames_[i] = arrived[i];
+        for (size_t i = 0; i < count_; ++i) frames_[i] = contents(arrived[i]);
         checked_.store(0, std::memory_order_relaxed);
         known_ = taken_ = 0;
     }
 
     // For the helper. It stops at a frame that is no good, and leaves the rest to the worker.
     void check() {
+        prefetch_from_other_core(std::span(frames_).first(count_));
         size_t good = 0;
         for (wire::Packet packet; good < count_;) {
-            if (wire::parse(contents(frames_[good]), packet) != wire::Parsed::roce ||
+            if (wire::parse(frames_[good], packet) != wire::Parsed::roce ||
                 !wire::icrc_is_valid(packet))
                 break;
             if (++good % kStep == 0) checked_.store(good, std::memory_order_release);
@@ -55,7 +57,7 @@ private:
         return taken_ < known_;
     }
 
-    std::array<rte_mbuf*, transport::BuiltFrames::kCapacity> frames_{};
+    std::array<wire::Bytes, transport::BuiltFrames::kCapacity> frames_{};
     size_t count_ = 0;
     alignas(abi::kCacheLine) std::atomic<size_t> checked_ = 0;
     alignas(abi::kCacheLine) size_t known_ = 0;

@@ -56,7 +56,7 @@ void Worker::move_frames_alone() {
 bool Worker::move_frames_with_helper() {
     const dma::Helper::Job check_icrcs = [this] { for_each_queue(&DeviceQueue::check_icrcs); };
     const dma::Helper::Job scatter = [this] { for_each_queue(&DeviceQueue::scatter); };
-    const dma::Helper::Job gather = [this] { for_each_queue(&DeviceQueue::gather); };
+    const dma::Helper::Job gather = [this] { for_each_queue(&DeviceQueue::gather_on_helper); };
     // A driver's work is as slow as a copy, so it is done while the helper is busy.
     const auto use_external_ports = [](DeviceQueue& queue) {
         if (queue.port_is_internal()) return;
@@ -88,7 +88,7 @@ bool Worker::move_frames_with_helper() {
         for_each_queue(&DeviceQueue::receive);
         await_helper();
         start_helper_job(scatter);
-        gather();
+        for_each_queue(&DeviceQueue::gather);
         for_each_queue(use_external_ports);
     } else {
         if (helper_gathers) start_helper_job(gather);
