@@ -82,7 +82,8 @@ def test_no_event_names_a_destroyed_object_once_the_daemon_has_gone(start_daemon
                                   "close-all-then-open", "open-then-close-all", "small-stack",
                                   "open-then-descriptor-limit", "queues-at-descriptor-limit",
                                   "closed-streams", "reopened-streams", "verbs-in-handler",
-                                  "clearenv-then-open", "non-blocking-commands"])
+                                  "clearenv-then-open", "non-blocking-commands",
+                                  "mlockall-then-open"])
 def test_ordinary_events(nic, guest_check, case):
     assert nic.run([guest_check, case]).output == ""
 

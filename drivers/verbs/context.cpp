@@ -148,7 +148,7 @@ uint8_t* Context::map(abi::Location location) {
     if (!chunk) {
         std::vector<Fd> files;
         const auto reply = call(abi::MapChunk{location.chunk}, {}, &files);
-        auto* mapping = new Mapping(files.at(0).get(), reply.size);
+        auto* mapping = new Mapping(map_daemon_memory(files.at(0).get(), reply.size));
         if (Mapping* none = nullptr; !chunk.compare_exchange_strong(none, mapping)) delete mapping;
     }
     return chunk.load()->data() + location.offset;

@@ -7,9 +7,9 @@
 
 #include "abi/memory.hpp"
 #include "base/interval_set.hpp"
-#include "base/mapping.hpp"
 #include "base/store_once.hpp"
 #include "verbs/copying.hpp"
+#include "verbs/daemon_memory.hpp"
 #include "verbs/mappings.hpp"
 #include "verbs/process.hpp"
 #include "verbs/readable_regions.hpp"
@@ -19,7 +19,7 @@ namespace uroce::verbs {
 class Registrations {
 public:
     explicit Registrations(const Fd& status_file)
-        : status_(status_file.get(), sizeof(abi::MemoryStatus)) {}
+        : status_(map_daemon_memory(status_file.get(), sizeof(abi::MemoryStatus))) {}
     Registrations(const Registrations&) = delete;
     ~Registrations() { count_ -= regions_.size(); }
 

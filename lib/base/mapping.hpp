@@ -41,6 +41,14 @@ public:
         if (data_) ::munmap(data_, size_);
     }
 
+    // It may move.
+    void grow(size_t size) {
+        void* address = ::mremap(data_, size_, size, MREMAP_MAYMOVE);
+        if (address == MAP_FAILED) check(-1, "map shared memory");
+        data_ = static_cast<uint8_t*>(address);
+        size_ = size;
+    }
+
     uint8_t* data() const { return data_; }
     template <class T>
     T& as() const {

@@ -65,6 +65,13 @@ void main_thread_exits(bool opens_first) {
     ::syscall(SYS_exit, 0);
 }
 
+// With half of Linux's default limit.
+void lock_future_memory() {
+    const rlimit limit{4 << 20, 4 << 20};
+    check(::setrlimit(RLIMIT_MEMLOCK, &limit), "limit locked memory");
+    check(::mlockall(MCL_FUTURE), "lock memory");
+}
+
 void on_a_small_stack() {
     on_stack_of(std::max<size_t>(16 << 10, PTHREAD_STACK_MIN), [] {
         Running().require_unharmed();
@@ -268,6 +275,7 @@ Table process_life_cases() {
         {"non-dumpable-then-open", [] { open_after(become_non_dumpable); }},
         {"open-then-non-dumpable", [] { open_before(become_non_dumpable); }},
         {"clearenv-then-open", [] { open_after(clear_environment); }},
+        {"mlockall-then-open", [] { open_after(lock_future_memory); }},
         {"setuid-then-open", [] { open_after(drop_privileges); }},
         {"open-then-setuid", [] { open_before(drop_privileges); }},
         {"main-exits-then-open", [] { main_thread_exits(false); }},
