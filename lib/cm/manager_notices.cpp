@@ -22,8 +22,7 @@ std::optional<ibv_qp_type> responder_type(const Req& req) {
 bool Manager::comes_before_listen(unsigned device, wire::Bytes mad) const {
     const std::optional<Message> message = decode(mad);
     const Req* req = message ? std::get_if<Req>(&message->body) : nullptr;
-    return req && ports_.may_get_listener(req->service_id) &&
-           !ports_.has_listener(req->service_id, device);
+    return req && !ports_.has_listener(req->service_id, device);
 }
 
 void Manager::receive(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,

@@ -82,12 +82,6 @@ bool Ports::has_listener(uint64_t service_id, unsigned device) const {
     });
 }
 
-bool Ports::may_get_listener(uint64_t service_id) const {
-    return std::ranges::any_of(with_key(holders_, service_id), [](const auto& entry) {
-        return entry.second->state == Id::State::bound;
-    });
-}
-
 uint16_t Ports::free_port(const Id& id, const Endpoint& local, const Endpoint& remote) {
     for (uint32_t tries = 0; tries < kEphemeralCount; ++tries) {
         last_ephemeral_ = (last_ephemeral_ + 1) % kEphemeralCount;

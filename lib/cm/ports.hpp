@@ -28,8 +28,6 @@ public:
                       bool from_self) const;
     // For whatever address.
     bool has_listener(uint64_t service_id, unsigned device) const;
-    // Whether an id is bound there, and could listen next.
-    bool may_get_listener(uint64_t service_id) const;
 
 private:
     uint16_t free_port(const Id& id, const Endpoint& local, const Endpoint& remote);

@@ -106,8 +106,8 @@ void CmService::receive(unsigned device, const wire::Packet& packet, uint8_t gid
         ++misaddressed_;
 }
 
-// A program such as qperf tells its peer the port, and only then listens. On hardware the peer
-// takes too long over its QP to get there first.
+// Programs such as qperf and perftest tell their peer to connect, and only then listen. On hardware
+// the peer takes too long over its QP to get there first.
 void CmService::deliver(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
                         wire::Bytes mad, Time deadline) {
     const Time now = Clock::now();
