@@ -38,6 +38,8 @@ class Workspace:
                                  for name in ("A", "UB", "T")}
             # So that a test may preload a library that leaves the allocator alone.
             self.environment["ASAN_OPTIONS"] += ":verify_asan_link_order=0"
+            suppressions = shutil.copy(Path(__file__).with_name("tsan.supp"), self.directory)
+            self.environment["TSAN_OPTIONS"] += f":suppressions={suppressions}"
 
         # Launchers: `as_root` leads from the test to root, and `root_to_user` on to a user.
         self.as_root: list[str] = []

@@ -197,6 +197,7 @@ void DeviceQueue::write_port() {
         for (rte_mbuf* frame : std::span(frames).first(outbox_.pop(frames))) leaving_.push(frame);
     }
     if (leaving_.size() == 0) return;
+    given_away(leaving_.front());
     const size_t sent = nic_.port.transmit(*port_queue_, leaving_.front());
     leaving_.pop(sent);
     has_worked_ |= sent > 0;

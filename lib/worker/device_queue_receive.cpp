@@ -65,7 +65,9 @@ size_t DeviceQueue::receive_arrived(size_t taken) {
 void DeviceQueue::read_port() {
     if (!port_queue_ || arrived_.size() >= 2 * kBurst) return;
     std::array<rte_mbuf*, kMostReceived> frames;
-    for (rte_mbuf* frame : std::span(frames).first(nic_.port.receive(*port_queue_, frames))) {
+    const auto burst = std::span(frames).first(nic_.port.receive(*port_queue_, frames));
+    taken_over(burst);
+    for (rte_mbuf* frame : burst) {
         if (!port_is_internal_) {
             is_from_outside(frame) = true;
         } else if (nic_.capture.is_on()) {

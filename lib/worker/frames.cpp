@@ -9,25 +9,12 @@
 #include "wire/packet.hpp"
 #include "worker/mbuf.hpp"
 
-#ifdef __SANITIZE_THREAD__
-#include <sanitizer/tsan_interface.h>
-#endif
-
 namespace uroce::worker {
 namespace {
 
 constexpr unsigned kCacheSize = 256;
 constexpr uint16_t kDataRoom = RTE_PKTMBUF_HEADROOM + 4352;
 static_assert(kDataRoom >= RTE_PKTMBUF_HEADROOM + wire::kMaxFrameSize);
-
-// ThreadSanitizer cannot see the ordering that DPDK's rings and pools give.
-#ifdef __SANITIZE_THREAD__
-void given_away(std::span<rte_mbuf*> frames) { std::ranges::for_each(frames, __tsan_release); }
-void taken_over(std::span<rte_mbuf*> frames) { std::ranges::for_each(frames, __tsan_acquire); }
-#else
-void given_away(std::span<rte_mbuf*> /*frames*/) {}
-void taken_over(std::span<rte_mbuf*> /*frames*/) {}
-#endif
 
 }  // namespace
 
@@ -40,8 +27,10 @@ FramePool::FramePool(unsigned frames)
 }
 
 bool FramePool::allocate(std::span<rte_mbuf*> frames) const {
-    if (rte_pktmbuf_alloc_bulk(get(), frames.data(), frames.size()) != 0) return false;
+    if (rte_mempool_get_bulk(get(), reinterpret_cast<void**>(frames.data()), frames.size()) != 0)
+        return false;
     taken_over(frames);
+    std::ranges::for_each(frames, rte_pktmbuf_reset);
     return true;
 }
 
