@@ -9,6 +9,7 @@
 #include "abi/socket.hpp"
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "shim/reply_page.hpp"
 #include "shim/signals.hpp"
 #include "shim/uncancellable.hpp"
 
@@ -102,7 +103,9 @@ private:
         }
         if constexpr (requires { command.run; }) command.run = run_;
         try {
-            return abi::call(socket_.fd(), command, sent, received, &deferred);
+            return abi::call(
+                {socket_.fd(), reply_page_ ? shim::page_in(*reply_page_) : nullptr, &deferred},
+                command, sent, received);
         } catch (const Error& error) {
             if (error.code() != EPIPE && error.code() != ECONNRESET) throw;
             disconnect();
@@ -120,6 +123,7 @@ private:
             fail(ENODEV, "no daemon answers");
         }
         process_ = ::getpid();
+        delete std::exchange(reply_page_, new Mapping(shim::open_reply_page(socket_.fd())));
         run_ = abi::run_from_environment();
     }
 
@@ -131,6 +135,7 @@ private:
 
     ProcessMutex mutex_;
     OpenFile socket_;
+    Mapping* reply_page_ = nullptr;
     pid_t process_ = 0;  // the one that connected
     uint64_t run_ = 0;
     std::array<Remembered, 16> remembered_{};

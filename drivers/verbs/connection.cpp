@@ -59,7 +59,8 @@ void Connection::exchange(abi::Exchange& exchange, abi::Op op, std::span<const s
         shim::DeferredSignals deferred;
         const InsideShim inside;
         const auto lock = deferred.lock(lock_);
-        exchange.ask(socket_.fd(), static_cast<uint32_t>(op), request, descriptors, &deferred);
+        exchange.ask({socket_.fd(), shim::page_in(reply_page_), &deferred}, std::to_underlying(op),
+                     request, descriptors);
     }
     exchange.await_if_deferred();
 }

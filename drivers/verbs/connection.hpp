@@ -11,6 +11,7 @@
 #include "abi/commands.hpp"
 #include "abi/socket.hpp"
 #include "shim/open_file.hpp"
+#include "shim/reply_page.hpp"
 #include "verbs/mappings.hpp"
 
 namespace uroce::verbs {
@@ -31,6 +32,7 @@ public:
         for (const Fd& file : files) numbers.push_back(file.get());
         reply = abi::call(socket_.fd(), command, numbers, &files);
         keep_wake_events(files);
+        reply_page_ = shim::open_reply_page(socket_.fd());
         return files;
     }
 
@@ -74,6 +76,7 @@ private:
     shim::OwnedFile socket_;
     const shim::OwnedFile maps_{shim::move_aside(open_maps())};
     std::vector<WakeEvent> wake_events_;
+    Mapping reply_page_;
     std::mutex lock_;
 };
 

@@ -60,6 +60,7 @@ enum class Op : uint32_t {
     query_qp,
     create_ah,
     change_membership,
+    open_reply_page,
     first_cm = 0x100,
 };
 
@@ -286,6 +287,12 @@ struct CloseContext {
     static constexpr Op kOp = Op::close_context;
     using Reply = Empty;
     uint8_t has_forked;  // so a child may hold this connection, and join later
+};
+
+// Returns the file of a ReplyPage for this connection.
+struct OpenReplyPage {
+    static constexpr Op kOp = Op::open_reply_page;
+    using Reply = Empty;
 };
 
 // Returns the file of one chunk of the arena. Chunks last as long as the context.

@@ -185,8 +185,10 @@ Message receive_message(int socket) {
     return {header, {body, received.size}, take_open(descriptors)};
 }
 
-void Exchange::ask(int socket, uint32_t op, std::span<const std::byte> request,
-                   std::span<const int> descriptors, Waiter* waiter) {
+void Exchange::ask(Route route, uint32_t op, std::span<const std::byte> request,
+                   std::span<const int> descriptors) {
+    const auto [socket, page, waiter] = route;
+    if (page) page->expect();
     // A daemon that refuses a connection leaves its reason behind.
     if (!try_send(socket, op, request, descriptors) && errno != EPIPE && errno != ECONNRESET) {
         error_ = errno;
@@ -195,6 +197,11 @@ void Exchange::ask(int socket, uint32_t op, std::span<const std::byte> request,
     }
     const auto is_unanswered = [&] { return error_ == EAGAIN && own_reason_; };
     const Time start = Clock::now();
+    if (page) {
+        while (page->is_expected() && sched::polls_for_reply(Clock::now() - start)) {
+        }
+        if (page->take(reply_)) return;
+    }
     do receive(socket, MSG_DONTWAIT);
     while (is_unanswered() && sched::polls_for_reply(Clock::now() - start));
     if (is_unanswered()) {
@@ -238,11 +245,10 @@ std::vector<Fd> Exchange::take() {
     throw Error(error_, reason.append(overflow_.data(), size_ - reason.size()));
 }
 
-std::vector<Fd> exchange(int socket, uint32_t op, std::span<const std::byte> request,
-                         std::span<const int> descriptors, std::span<std::byte> reply,
-                         Waiter* waiter) {
+std::vector<Fd> exchange(Route route, uint32_t op, std::span<const std::byte> request,
+                         std::span<const int> descriptors, std::span<std::byte> reply) {
     Exchange exchange(reply);
-    exchange.ask(socket, op, request, descriptors, waiter);
+    exchange.ask(route, op, request, descriptors);
     exchange.await_if_deferred();
     return exchange.take();
 }

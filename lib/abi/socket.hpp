@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "abi/environment.hpp"
+#include "abi/reply_page.hpp"
 #include "base/fd.hpp"
 
 namespace uroce::abi {
@@ -62,6 +63,16 @@ protected:
     ~Waiter() = default;
 };
 
+// A connection, as one command uses it.
+struct Route {
+    Route(int socket, ReplyPage* page = nullptr, Waiter* waiter = nullptr)
+        : socket(socket), page(page), waiter(waiter) {}
+
+    int socket;
+    ReplyPage* page;
+    Waiter* waiter;
+};
+
 // One request and its reply, in steps. Those before `take` neither allocate nor throw, since the
 // shims use them inside munmap, which an allocator calls with its own lock held.
 class Exchange {
@@ -69,8 +80,8 @@ public:
     explicit Exchange(std::span<std::byte> reply) : reply_(reply) {}
 
     // Only this uses the connection.
-    void ask(int socket, uint32_t op, std::span<const std::byte> request,
-             std::span<const int> descriptors, Waiter* waiter);
+    void ask(Route route, uint32_t op, std::span<const std::byte> request,
+             std::span<const int> descriptors);
     void await_if_deferred();
 
     int error() const { return error_; }
@@ -91,18 +102,17 @@ private:
 
 // Sends a request and waits for its reply. Returns the descriptors that came with it, or throws
 // the daemon's Error.
-std::vector<Fd> exchange(int socket, uint32_t op, std::span<const std::byte> request,
-                         std::span<const int> descriptors, std::span<std::byte> reply,
-                         Waiter* waiter = nullptr);
+std::vector<Fd> exchange(Route route, uint32_t op, std::span<const std::byte> request,
+                         std::span<const int> descriptors, std::span<std::byte> reply);
 
 template <class Command>
-typename Command::Reply call(int socket, const Command& command, std::span<const int> sent = {},
-                             std::vector<Fd>* received = nullptr, Waiter* waiter = nullptr) {
+typename Command::Reply call(Route route, const Command& command, std::span<const int> sent = {},
+                             std::vector<Fd>* received = nullptr) {
     static_assert(std::is_trivially_copyable_v<Command>);
     typename Command::Reply reply{};
     std::vector<Fd> descriptors =
-        exchange(socket, static_cast<uint32_t>(Command::kOp), std::as_bytes(std::span(&command, 1)),
-                 sent, std::as_writable_bytes(std::span(&reply, 1)), waiter);
+        exchange(route, static_cast<uint32_t>(Command::kOp), std::as_bytes(std::span(&command, 1)),
+                 sent, std::as_writable_bytes(std::span(&reply, 1)));
     if (received) *received = std::move(descriptors);
     return reply;
 }

@@ -39,6 +39,7 @@ struct Call {
     COMMAND(SetLink, managers, "")                           \
     COMMAND(ChangeFaults, managers, "")                      \
     COMMAND(Capture, managers, "")                           \
+    COMMAND(OpenReplyPage, anybody, "")                      \
     COMMAND(OpenDevice, anybody, "open_device")              \
     COMMAND(JoinContext, anybody, "")                        \
     COMMAND(CloseContext, anybody, "")                       \

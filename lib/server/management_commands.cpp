@@ -147,6 +147,12 @@ abi::Empty handle(Call& call, const abi::CloseContext& request) {
     return {};
 }
 
+abi::Empty handle(Call& call, const abi::OpenReplyPage& /*request*/) {
+    call.returned.push_back(make_shared_memory("uroce-replies", sizeof(abi::ReplyPage)));
+    call.session.reply_page = Mapping(call.returned.back().get(), sizeof(abi::ReplyPage));
+    return {};
+}
+
 abi::MapChunk::Reply handle(Call& call, const abi::MapChunk& request) {
     const objects::Arena::Chunk& chunk = call.context().arena.chunk(request.chunk);
     call.lent.push_back(chunk.file.get());

@@ -212,6 +212,11 @@ void Session::reply(const Deferred& deferred, int error, std::string_view body, 
         numbers = call->lent;
         for (const Fd& descriptor : call->returned) numbers.push_back(descriptor.get());
     }
+    if (reply_page.data() && !deferred) {
+        auto& page = reply_page.as<abi::ReplyPage>();
+        if (error == 0 && numbers.empty() && page.offer(std::as_bytes(std::span(body)))) return;
+        page.decline();
+    }
     try {
         abi::send_message((deferred ? deferred->socket : socket_).get(), error,
                           std::as_bytes(std::span(body)), numbers);

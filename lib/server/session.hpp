@@ -46,6 +46,7 @@ public:
     std::shared_ptr<objects::Context> context;
     std::optional<objects::Explanations::Follower> follower;
     std::optional<worker::Capture::Id> capture;
+    Mapping reply_page;
 
 private:
     // A command that waits for a neighbor gets its reply on a socket of its own.
