@@ -16,9 +16,8 @@ add_project_arguments(
     '--std=c++23',
     '-DUROCE_VERSION="@0@"'.format(meson.project_version()),
     '-Wno-missing-field-initializers',
-    # These run on any x86-64. Generic tuning clears each packet's small structures with a slow
-    # `rep stos`.
-    cpp.get_supported_arguments('-mprfchw', '-mtune=znver2'),
+    # Prefetching for a write runs on any x86-64.
+    cpp.get_supported_arguments('-mprfchw'),
     cpp.get_supported_arguments('-Wno-subobject-linkage'),
     language: 'cpp',
 )
