@@ -66,7 +66,7 @@ size_t Queue::run_copies(std::span<const Copy> copies) {
         return copies.size();
     }
     for (size_t done = 0;; ++done) {
-        const auto [whole, bytes] = run_in_place(copies.subspan(done));
+        const auto [whole, bytes] = run_as_one_transfer(copies.subspan(done));
         done += whole;
         if (done == copies.size()) return done;
         const Copy& copy = copies[done];
@@ -79,7 +79,7 @@ size_t Queue::run_copies(std::span<const Copy> copies) {
     }
 }
 
-Queue::Progress Queue::run_in_place(std::span<const Copy> copies) {
+Queue::Progress Queue::run_as_one_transfer(std::span<const Copy> copies) {
     const bool reading = copies.front().kind == Kind::read;
     AddressSpace& space = *copies.front().address.space;
     const Direction direction = reading ? Direction::read : Direction::write;
@@ -139,7 +139,7 @@ size_t Queue::run_atomics(std::span<const Copy> copies) {
             if (offsets[offset]) break;
             offsets.set(offset);
         }
-        const size_t succeeded = run_together(rest.first(count));
+        const size_t succeeded = run_atomic_group(rest.first(count));
         done += succeeded;
         if (succeeded < count) break;
     }
@@ -147,7 +147,7 @@ size_t Queue::run_atomics(std::span<const Copy> copies) {
 }
 
 // Reads each word once, applies the operations in order, and writes back what has changed.
-size_t Queue::run_together(std::span<const Copy> atomics) {
+size_t Queue::run_atomic_group(std::span<const Copy> atomics) {
     std::array<Copy, kAtomicsAtOnce> steps;
     std::array<uint64_t, kAtomicsAtOnce> values{};
     size_t words = 0;

@@ -112,9 +112,9 @@ private:
     // Each returns how many copies succeeded.
     size_t run_copies(std::span<const Copy> copies);
     size_t run_atomics(std::span<const Copy> copies);
-    size_t run_together(std::span<const Copy> atomics);
+    size_t run_atomic_group(std::span<const Copy> atomics);
     // In one transfer, up to a fault or to pages that are not simply there.
-    Progress run_in_place(std::span<const Copy> copies);
+    Progress run_as_one_transfer(std::span<const Copy> copies);
 
     const StoreOrder order_;
     std::vector<Tag> failures_;

@@ -15,13 +15,14 @@ void Engine::receive(Qp& qp, const wire::Packet& packet, uint8_t gid_index) {
     qp.receive(packet, gid_index);
 }
 
-void Engine::ring(Qp& qp) {
+void Engine::on_doorbell(Qp& qp) {
     qp.notify_of_unpolled();
     make_ready(qp);
 }
 
 void Engine::on_copies_done() {
     if (!active_) return;
+    env_.dma_grace.note_copies_done();
     env_.dma_reads.report_failures();
     env_.dma_writes.report_failures();
     env_.pending_receives.clear();
@@ -87,6 +88,7 @@ void Engine::remove(Qp& qp) {
 }
 
 void Engine::mark_active(Qp& qp) {
+    if (!active_) env_.dma_grace.note_copies_asked();
     if (!std::exchange(qp.active_, true)) qp.next_active_ = std::exchange(active_, &qp);
 }
 

@@ -27,7 +27,7 @@ public:
     // The packet's frame must stay where it is until the copies are done.
     void receive(Qp& qp, const wire::Packet& packet, uint8_t gid_index);
     // The program has rung the doorbell for this QP.
-    void ring(Qp& qp);
+    void on_doorbell(Qp& qp);
     // Adds up to `budget` frames to frames(). No DMA write may be outstanding: a READ response or
     // a fenced request must see what earlier packets brought.
     void transmit(size_t budget);

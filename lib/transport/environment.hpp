@@ -13,6 +13,7 @@
 #include "transport/built_frames.hpp"
 #include "transport/completions.hpp"
 #include "transport/counters.hpp"
+#include "transport/dma_grace.hpp"
 #include "transport/keys.hpp"
 #include "transport/receive_queue.hpp"
 
@@ -36,6 +37,7 @@ struct DeviceTables {
     SlotTable<ReceiveQueue> srqs{abi::kMaxSrqs, "SRQs"};
     SlotTable<AddressHandle> address_handles{abi::kMaxAhs, "address handles"};
     KeyTable keys;
+    mutable DmaGrace::Counts dma_counts;
     std::atomic<wire::Mtu> active_mtu{wire::Mtu(IBV_MTU_4096)};
     // ECN, CNPs and DCQCN. Set it before the first QP exists.
     bool congestion_control = true;
@@ -57,13 +59,17 @@ struct OwedResponse {
 // What the QPs of one engine share.
 struct Environment {
     Environment(const DeviceTables& tables, unsigned engine, BuiltFrames::Allocate allocate)
-        : tables(tables), frames(std::move(allocate)), completions(engine) {}
+        : tables(tables),
+          dma_grace(tables.dma_counts, engine),
+          frames(std::move(allocate)),
+          completions(engine) {}
 
     const DeviceTables& tables;
     Time now;
     // From programs' memory into frames, and the other way. Atomics count as writes.
     dma::Queue dma_reads;
     dma::Queue dma_writes;
+    DmaGrace dma_grace;
     BuiltFrames frames;
     CompletionWriter completions;
     std::vector<PendingReceive> pending_receives;

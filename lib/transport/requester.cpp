@@ -22,7 +22,7 @@ void Requester::resume() {
     unacked_psn_ = requested_psn_ = cursor_psn_ = unsent_psn_ = unassigned_psn_;
     window_ = kFirstWindow;
     reads_in_flight_ = 0;
-    recovering_ = rnr_wait_ = false;
+    recovering_ = rnr_wait_ = window_changed_ = false;
     deadline_ = kNever;
     failure_.reset();
 }
@@ -96,18 +96,24 @@ bool Requester::must_wait(const Request& request) const {
            packets_in_flight() + request.packets > wire::Psn::kHalfRange;
 }
 
+// It is called again until the request has ended.
 void Requester::run_local(const Request& request) {
-    const abi::SendWqe& wqe = request.wqe;
-    const KeyTable& keys = qp_.env.tables.keys;
-    const bool done =
-        wqe.opcode == IBV_WR_BIND_MW
-            ? !binds_type_2_to_nothing(wqe) && keys.bind(qp_.accessor(), wqe.bind, wqe.immediate)
-            : keys.invalidate(qp_.accessor(), wqe.immediate);
-    if (!done) {
-        explain::bad_local_operation(qp_, request);
-        return fail(cursor_, IBV_WC_MW_BIND_ERR);
+    DmaGrace& grace = qp_.env.dma_grace;
+    if (!window_changed_) {
+        if (!change_window(request.wqe)) {
+            explain::bad_local_operation(qp_, request);
+            return fail(cursor_, IBV_WC_MW_BIND_ERR);
+        }
+        grace.begin();
     }
-    acked_ = ++cursor_;
+    window_changed_ = !grace.has_passed();
+    if (!window_changed_) acked_ = ++cursor_;
+}
+
+bool Requester::change_window(const abi::SendWqe& wqe) const {
+    const KeyTable& keys = qp_.env.tables.keys;
+    if (wqe.opcode != IBV_WR_BIND_MW) return keys.invalidate(qp_.accessor(), wqe.immediate);
+    return !binds_type_2_to_nothing(wqe) && keys.bind(qp_.accessor(), wqe.bind, wqe.immediate);
 }
 
 void Requester::send_data(const Request& request) {

@@ -50,6 +50,7 @@ private:
     bool fetch();
     bool must_wait(const Request& request) const;
     void run_local(const Request& request);
+    bool change_window(const abi::SendWqe& wqe) const;
     void send_data(const Request& request);
     void send_datagram(const Request& request);
     void send_awaiting_response(const Request& request);
@@ -102,8 +103,9 @@ private:
     uint32_t reads_in_flight_ = 0;  // and all else that counts against max_rd_atomic
     uint8_t retries_left_ = 0;
     uint8_t rnr_retries_left_ = 0;
-    bool recovering_ = false;  // has gone back, and seen no progress since
-    bool rnr_wait_ = false;    // for the delay that an RNR NAK asked for
+    bool recovering_ = false;      // has gone back, and seen no progress since
+    bool rnr_wait_ = false;        // for the delay that an RNR NAK asked for
+    bool window_changed_ = false;  // by the request at the cursor, which awaits its DmaGrace
     Time deadline_ = kNever;
     // Reported when the requests before it have completed.
     std::optional<Failure> failure_;

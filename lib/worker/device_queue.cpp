@@ -58,9 +58,9 @@ bool DeviceQueue::end_turn() {
     return has_worked_;
 }
 
-void DeviceQueue::ring(uint32_t qp_index) {
+void DeviceQueue::on_doorbell(uint32_t qp_index) {
     transport::Qp* qp = nic_.tables.qps.at_index(qp_index);
-    if (qp && qp->engine == worker_.index) engine_.ring(*qp);
+    if (qp && qp->engine == worker_.index) engine_.on_doorbell(*qp);
 }
 
 bool DeviceQueue::has_work() {

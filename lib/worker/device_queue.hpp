@@ -49,7 +49,7 @@ public:
     void gather_on_helper();
 
     // Names the frames for check_icrcs.
-    void list_unchecked() { lookahead_.list(arrived_); }
+    void choose_frames_to_check() { lookahead_.list(arrived_); }
     size_t bytes_arrived() const { return bytes_arrived_; }
     size_t bytes_to_gather() { return engine_.frames().payload_bytes(); }
     // Sent and received, since the last time.
@@ -59,7 +59,7 @@ public:
         return total - std::exchange(bytes_moved_, total);
     }
 
-    void ring(uint32_t qp_index);
+    void on_doorbell(uint32_t qp_index);
     bool has_work();
     Time next_deadline() const {
         return std::min(engine_.next_deadline(), impairments_.next_release());
@@ -74,6 +74,7 @@ public:
     Duration busy_time() const { return busy_time_; }
 
     // For the control plane.
+    // Here and below, `target` is the next hop's MAC and flags, as in addressing::NextHop.
     void send(wire::Bytes frame, uint64_t target);
     void set_filter(std::shared_ptr<const addressing::ReceiveFilter> filter) {
         filter_ = std::move(filter);
@@ -91,6 +92,7 @@ private:
     // Receiving, in device_queue_receive.cpp.
     // Takes and returns the number of frames that this turn has received.
     size_t receive_arrived(size_t taken);
+    // If the port has a rate, a frame that arrives waits in the switch before it is enqueued.
     void arrive(rte_mbuf* frame);
     void enqueue(rte_mbuf* frame);
     Outcome dispatch(rte_mbuf* frame, Source source);
@@ -99,7 +101,7 @@ private:
                                Source source);
     Outcome to_control(FrameRing& ring, rte_mbuf* frame);
     bool hand_over(unsigned worker, FrameRing DeviceQueue::* ring, rte_mbuf* frame);
-    bool accept(rte_mbuf* frame, const wire::Packet& packet, Source source);
+    bool check_icrc_and_count(rte_mbuf* frame, const wire::Packet& packet, Source source);
     void deliver(transport::Qp& qp, const wire::Packet& packet, uint8_t gid_index);
     void deliver_and_record(transport::Qp& qp, rte_mbuf* frame, const wire::Packet& packet,
                             uint8_t gid_index);

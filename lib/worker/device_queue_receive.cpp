@@ -50,7 +50,7 @@ size_t DeviceQueue::receive_arrived(size_t taken) {
         if (arrived_.size() > kLookahead) __builtin_prefetch(bytes_of(arrived_[kLookahead]).data());
         rte_mbuf* frame = arrived_[0];
         const size_t size = frame->data_len;
-        const bool is_checked = lookahead_.vouches_for_oldest([this] { worker_.await_helper(); });
+        const bool is_checked = lookahead_.oldest_has_good_icrc([this] { worker_.await_helper(); });
         const Outcome outcome =
             dispatch(frame, is_checked ? Source::port_with_icrc_checked : Source::port);
         if (outcome == Outcome::blocked) break;
@@ -110,7 +110,7 @@ DeviceQueue::Outcome DeviceQueue::dispatch(rte_mbuf* frame, Source source) {
     if (qp && qp->engine != worker_.index)
         return hand_over(qp->engine, &DeviceQueue::inbox_, frame) ? Outcome::given_away
                                                                   : Outcome::blocked;
-    if (!accept(frame, packet, source)) return Outcome::finished;
+    if (!check_icrc_and_count(frame, packet, source)) return Outcome::finished;
     if (!qp)
         return qpn == wire::Qpn::gsi ? to_control(nic_.management_datagrams, frame)
                                      : drop(Counter::rx_drop_unknown_qp, frame);
@@ -136,7 +136,7 @@ DeviceQueue::Outcome DeviceQueue::dispatch_multicast(rte_mbuf* frame, const wire
     if (packet.headers.destination_qp != wire::Qpn::multicast)
         return drop(Counter::rx_drop_unknown_qp, frame);
     const bool handed_over = source == Source::other_worker;
-    if (!handed_over && !accept(frame, packet, source)) return Outcome::finished;
+    if (!handed_over && !check_icrc_and_count(frame, packet, source)) return Outcome::finished;
     record_arrival(frame, "");
 
     uint32_t served = handed_over ? UINT32_MAX : 0;
@@ -167,7 +167,7 @@ bool DeviceQueue::hand_over(unsigned worker, FrameRing DeviceQueue::* ring, rte_
     return (nic_.queues[worker]->*ring).push(frame);
 }
 
-bool DeviceQueue::accept(rte_mbuf* frame, const wire::Packet& packet, Source source) {
+bool DeviceQueue::check_icrc_and_count(rte_mbuf* frame, const wire::Packet& packet, Source source) {
     if (source != Source::port_with_icrc_checked && !wire::icrc_is_valid(packet)) {
         if (!nic_.accepts_bad_icrc) {
             drop(Counter::rx_drop_icrc, frame);

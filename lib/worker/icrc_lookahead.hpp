@@ -38,7 +38,7 @@ public:
     // For the worker: whether the oldest frame is known to have the right ICRC. If not, the helper
     // is done with it too, which may take `await_helper`.
     template <class Await>
-    bool vouches_for_oldest(const Await& await_helper) {
+    bool oldest_has_good_icrc(const Await& await_helper) {
         if (taken_ >= count_) return false;
         if (is_oldest_checked()) return true;
         await_helper();

@@ -14,7 +14,7 @@ void Worker::for_each_queue(Step step) const {
 
 bool Worker::turn(Time now) {
     for (const Bell& bell : bells_)
-        bell.doorbell->collect([&](uint32_t qp_index) { bell.queue->ring(qp_index); });
+        bell.doorbell->collect([&](uint32_t qp_index) { bell.queue->on_doorbell(qp_index); });
     for (DeviceQueue* queue : queues_) queue->begin_turn(now);
 
     was_helped_ = false;
@@ -71,7 +71,7 @@ bool Worker::move_frames_with_helper() {
     }
     const bool helper_scatters = bytes_in >= WorkerPolicy::kLeastForHelper;
     if (helper_scatters) {
-        for_each_queue(&DeviceQueue::list_unchecked);
+        for_each_queue(&DeviceQueue::choose_frames_to_check);
         start_helper_job(check_icrcs);
     }
 
@@ -113,7 +113,12 @@ void Worker::start_helper_job(const dma::Helper::Job& job) {
 
 void Worker::finish_helper_job() {
     helper_is_busy_ = false;
-    (helper_->finish() ? was_helped_ : gathered_here_) = true;
+    if (helper_->finish()) {
+        was_helped_ = true;
+    } else {
+        // The worker has taken the job back, so the payloads are in its own cache.
+        gathered_here_ = true;
+    }
 }
 
 }  // namespace uroce::worker

@@ -163,7 +163,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         case 5:
             scribble(input,
                      input.pick<abi::Ring>({endpoint.sends, endpoint.receives, us.srq.ring}));
-            us.node.engine.ring(endpoint.qp);
+            us.node.engine.on_doorbell(endpoint.qp);
             break;
         case 6: change_state(input, us, peer, how); break;
         case 7: us.node.memory.unmap(pick_range(input, us)); break;

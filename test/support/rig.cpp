@@ -205,11 +205,11 @@ void Endpoint::post(const Work& work) {
 }
 
 void Endpoint::publish(uint32_t produced) {
-    if (sends.publish_needs_doorbell(produced)) node.engine.ring(qp);
+    if (sends.publish_needs_doorbell(produced)) node.engine.on_doorbell(qp);
 }
 
 void Endpoint::post_receive(uint64_t wr_id, const Sges& sges) {
-    if (receives.post(wr_id, sges)) node.engine.ring(qp);
+    if (receives.post(wr_id, sges)) node.engine.on_doorbell(qp);
 }
 
 Node::Node(uint8_t number)

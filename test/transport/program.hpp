@@ -92,7 +92,7 @@ public:
         }
     }
     void publish() {
-        if (sends.publish_needs_doorbell(true)) endpoint.node.engine.ring(endpoint.qp);
+        if (sends.publish_needs_doorbell(true)) endpoint.node.engine.on_doorbell(endpoint.qp);
     }
 
     // An entry's wr_id is the program's own.

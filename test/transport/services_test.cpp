@@ -289,6 +289,24 @@ TEST_CASE_METHOD(Pair, "XRC delivers to the SRQ that each request names, within 
     CHECK(arrived(3000));
 }
 
+TEST_CASE_METHOD(Pair, "A bind completes only after the copies that another engine has asked for") {
+    connect(a, b);
+    run({transfer(IBV_WR_RDMA_WRITE, 100)});
+    Endpoint& elsewhere = right.add_qp();
+    transport::Engine other(right.tables, 1, {});
+    other.receive(elsewhere.qp, parse_valid(frames.front()), 0);
+
+    const uint32_t key = right.add_window(transport::KeyKind::window_1);
+    b.post({.opcode = IBV_WR_BIND_MW,
+            .immediate = key,
+            .bind = {{theirs.address(), 100, theirs.key, key, 0, IBV_MW_TYPE_1}}});
+    for (int turns = 0; turns < 3; ++turns) right.turn(Time(), {});
+    CHECK(b.send_cq.statuses().empty());
+    other.on_copies_done();
+    right.turn(Time(), {});
+    CHECK(b.send_cq.statuses() == kSucceeded);
+}
+
 TEST_CASE_METHOD(Pair, "A window of type 2 grants access until it is invalidated") {
     connect(a, b);
     const uint32_t key = right.add_window(transport::KeyKind::window_2) | 5;
