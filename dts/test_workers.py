@@ -107,7 +107,8 @@ def test_commands_during_bulk_traffic(host, arrangement, idle):
     await_growth("rcvd_pkts", 500)
     assert capture.stop().returncode == 0
 
-    daemon.control("fault add drop,opcode=write,nth=50 duplicate,rate=1% reorder,nth=100")
+    # With a count, the last rule gets a later frame if another rule has taken its own.
+    daemon.control("fault add drop,opcode=write,nth=50 duplicate,rate=1% reorder,nth=100,count=1")
     await_growth("duplicate_request", 1)
     client.wait_for(lambda: all(rule["hits"] for rule in daemon.status()["faults"]), "the faults")
     daemon.control("fault clear")
