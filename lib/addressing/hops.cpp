@@ -21,6 +21,11 @@ std::optional<wire::Mac> embedded_mac(const wire::Gid& address) {
 
 }  // namespace
 
+// A waiter may hold a path, and so the hop that holds it.
+Hops::~Hops() {
+    for (const auto& [key, hop] : hops_) hop->waiters.clear();
+}
+
 std::shared_ptr<const NextHop> Hops::get(const GidEntry& source, const wire::Gid& destination,
                                          Time now) {
     const Key key{destination, source.address, source.vlan, source.type, source.mac};

@@ -22,6 +22,8 @@ public:
     Hops(const Settings& settings, const GidTable& table, const Routes& routes,
          Neighbors& neighbors)
         : settings_(settings), table_(table), routes_(routes), neighbors_(neighbors) {}
+    Hops(const Hops&) = delete;
+    ~Hops();
 
     // Throws ENETUNREACH or ENOBUFS.
     std::shared_ptr<const NextHop> get(const GidEntry& source, const wire::Gid& destination,

@@ -39,6 +39,17 @@ struct Answer {
     std::vector<bool> calls;
 };
 
+TEST_CASE("a waiter that holds its own path ends with the stack") {
+    std::weak_ptr<const NextHop> hop;
+    {
+        Station a(kIpv4.host(kIpv4.ours, 1));
+        const Path path = a.path(1, kIpv4.theirs);
+        hop = path.next_hop;
+        a.stack.when_resolved(path, [path](bool /*reachable*/) {});
+    }
+    CHECK(hop.expired());
+}
+
 TEST_CASE("a neighbour is asked once for all paths, and learns the asker") {
     const Family family = GENERATE(kIpv4, kIpv6);
     Station a(family.host(family.ours, 1)), b(family.host(family.theirs, 2));
