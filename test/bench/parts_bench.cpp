@@ -67,10 +67,11 @@ BENCHMARK(icrc)->ArgsProduct({{8, 256, 1024, 4096}, {0, 1, 2}});
 void process_vm(benchmark::State& state) {
     constexpr size_t kPieces = 64;
     const size_t size = state.range();
-    std::vector<uint8_t> from(size);
-    std::vector<uint8_t> to(size);
-    const std::vector<iovec> local(kPieces, {from.data(), size});
-    const std::vector<iovec> remote(kPieces, {to.data(), size});
+    // Zen 3 copies several times slower between nearly the same offsets in two pages.
+    constexpr size_t kHalfPage = 2048;
+    std::vector<uint8_t> memory(2 * size + kHalfPage);
+    const std::vector<iovec> local(kPieces, {memory.data(), size});
+    const std::vector<iovec> remote(kPieces, {&memory[size + kHalfPage], size});
     const pid_t self = ::getpid();
     for ([[maybe_unused]] auto step : state)
         ::process_vm_writev(self, local.data(), kPieces, remote.data(), kPieces, 0);
