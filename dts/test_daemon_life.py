@@ -114,6 +114,14 @@ def test_a_descendant_of_root_is_served_as_another_user(host, lab, kind):
     assert "Permission denied" in listing
 
 
+@as_root
+def test_the_cm_node_gives_the_reason_for_a_refusal(host):
+    process = host.run(f"uroce run -- {NOBODY} env -u UROCE_GUEST_SOCKET LC_ALL=C "
+                       "cat /dev/infiniband/rdma_cm", root=True, check=False)
+    host.stop_daemons()
+    assert "Operation not permitted" in process.stderr
+
+
 def test_strict_is_told_to_the_program_unless_a_nested_run_follows_it(host):
     show = "sh -c 'echo [$UROCE_STRICT]'"
     assert host.uroce("--strict").run(show).stdout == "[1]\n"

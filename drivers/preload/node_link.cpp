@@ -100,6 +100,10 @@ private:
         if (process_ != mutex_.holder() || !socket_.is_still_open()) {
             deferred.before_blocking();
             connect();
+        } else if (!reply_page_) {
+            // Not as the first command, which is told why the daemon refuses a connection.
+            deferred.before_blocking();
+            reply_page_ = new Mapping(shim::open_reply_page(socket_.fd()));
         }
         if constexpr (requires { command.run; }) command.run = run_;
         try {
@@ -123,7 +127,7 @@ private:
             fail(ENODEV, "no daemon answers");
         }
         process_ = ::getpid();
-        delete std::exchange(reply_page_, new Mapping(shim::open_reply_page(socket_.fd())));
+        delete std::exchange(reply_page_, nullptr);
         run_ = abi::run_from_environment();
     }
 
