@@ -188,7 +188,7 @@ def test_fio(nic, verb):
 @pytest.mark.parametrize("case", """
     readable migrate dup closed-descriptors fork killed-peer cancel signals threads bad-commands
     closed-while-waiting destroyed-while-waking fork-while-waiting no-flicker edges signal-handler
-    jumps fork-handlers small-stack main-exits closefrom late-listener""".split())
+    jumps fork-handlers small-stack main-exits closefrom late-listener late-ud-listener""".split())
 def test_event_channel(nic, tree, case):
     nic.run([tree.program("cm-check"), case])
 

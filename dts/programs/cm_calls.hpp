@@ -23,9 +23,9 @@ inline Channel create_channel() {
     return Channel(must(rdma_create_event_channel(), "create an event channel"));
 }
 
-inline Id create_id(rdma_event_channel* channel) {
+inline Id create_id(rdma_event_channel* channel, rdma_port_space space = RDMA_PS_TCP) {
     rdma_cm_id* id = nullptr;
-    must(rdma_create_id(channel, &id, nullptr, RDMA_PS_TCP), "create an id");
+    must(rdma_create_id(channel, &id, nullptr, space), "create an id");
     return Id(id);
 }
 
@@ -42,8 +42,9 @@ inline rdma_cm_id* expect(rdma_event_channel* channel, rdma_cm_event_type type) 
 }
 
 // On every address. Port 0 picks a free one.
-inline Id listen(rdma_event_channel* channel, in_port_t port = 0) {
-    Id id = create_id(channel);
+inline Id listen(rdma_event_channel* channel, in_port_t port = 0,
+                 rdma_port_space space = RDMA_PS_TCP) {
+    Id id = create_id(channel, space);
     sockaddr_in any{.sin_family = AF_INET, .sin_port = port};
     must(rdma_bind_addr(id.get(), reinterpret_cast<sockaddr*>(&any)), "bind");
     must(rdma_listen(id.get(), 0), "listen");
@@ -51,16 +52,18 @@ inline Id listen(rdma_event_channel* channel, in_port_t port = 0) {
 }
 
 // Returns an id whose ADDR_RESOLVED event is on its way.
-inline Id resolve(rdma_event_channel* channel, in_port_t port, const char* ip = "127.0.0.1") {
-    Id id = create_id(channel);
+inline Id resolve(rdma_event_channel* channel, in_port_t port, const char* ip = "127.0.0.1",
+                  rdma_port_space space = RDMA_PS_TCP) {
+    Id id = create_id(channel, space);
     sockaddr_in peer{.sin_family = AF_INET, .sin_port = port, .sin_addr = {inet_addr(ip)}};
     must(rdma_resolve_addr(id.get(), nullptr, reinterpret_cast<sockaddr*>(&peer), kTimeoutMs),
          "resolve the address");
     return id;
 }
 
-inline Id find_route(rdma_event_channel* channel, in_port_t port, const char* ip = "127.0.0.1") {
-    Id id = resolve(channel, port, ip);
+inline Id find_route(rdma_event_channel* channel, in_port_t port, const char* ip = "127.0.0.1",
+                     rdma_port_space space = RDMA_PS_TCP) {
+    Id id = resolve(channel, port, ip, space);
     expect(channel, RDMA_CM_EVENT_ADDR_RESOLVED);
     must(rdma_resolve_route(id.get(), kTimeoutMs), "resolve the route");
     expect(channel, RDMA_CM_EVENT_ROUTE_RESOLVED);

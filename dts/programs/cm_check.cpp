@@ -474,14 +474,14 @@ void calls_fail_without_the_daemon() {
 }
 
 // A busy machine may hold this thread up for longer than the request waits, so it has many tries.
-void request_waits_for_a_late_listener() {
+void request_waits_for_a_late_listener(rdma_port_space space) {
     for (uint16_t port = 20000; port < 20050; ++port) {
         const Channel client = create_channel(), server = create_channel();
-        const Id active = find_route(client.get(), htons(port));
-        create_qp(active.get());
+        const Id active = find_route(client.get(), htons(port), "127.0.0.1", space);
+        if (space == RDMA_PS_TCP) create_qp(active.get());
         must(rdma_connect(active.get(), nullptr), "connect");
         ::usleep(5000);
-        const Id listener = listen(server.get(), htons(port));
+        const Id listener = listen(server.get(), htons(port), space);
         pollfd ends[] = {{server->fd, POLLIN}, {client->fd, POLLIN}};
         ::poll(ends, std::size(ends), -1);
         if (ends[0].revents) return destroy_id(expect(server.get(), RDMA_CM_EVENT_CONNECT_REQUEST));
@@ -510,7 +510,8 @@ const Table kCases{
     {"small-stack", works_on_a_small_stack},
     {"main-exits", works_after_the_main_thread},
     {"closefrom", works_after_closefrom},
-    {"late-listener", request_waits_for_a_late_listener},
+    {"late-listener", [] { request_waits_for_a_late_listener(RDMA_PS_TCP); }},
+    {"late-ud-listener", [] { request_waits_for_a_late_listener(RDMA_PS_UDP); }},
     {"bad-commands", bad_commands_fail},
     {"daemon-ends", calls_fail_without_the_daemon},
 };

@@ -55,7 +55,7 @@ public:
     abi::CmCommand::Reply execute(const Call& call, uint32_t code,
                                   const abi::CmArguments& arguments);
 
-    // Whether this MAD asks for a connection to a port that is bound, and has no listener yet.
+    // Whether this MAD is a REQ or a SIDR_REQ for a port that has no listener yet.
     bool comes_before_listen(unsigned device, wire::Bytes mad) const;
     // Takes the payload of a datagram for QP 1.
     void receive(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,

@@ -21,8 +21,12 @@ std::optional<ibv_qp_type> responder_type(const Req& req) {
 
 bool Manager::comes_before_listen(unsigned device, wire::Bytes mad) const {
     const std::optional<Message> message = decode(mad);
-    const Req* req = message ? std::get_if<Req>(&message->body) : nullptr;
-    return req && !ports_.has_listener(req->service_id, device);
+    if (!message) return false;
+    const auto lacks_listener = [&](const auto* req) {
+        return req && !ports_.has_listener(req->service_id, device);
+    };
+    return lacks_listener(std::get_if<Req>(&message->body)) ||
+           lacks_listener(std::get_if<SidrReq>(&message->body));
 }
 
 void Manager::receive(unsigned device, uint8_t gid_index, const wire::Envelope& envelope,
