@@ -70,7 +70,8 @@ def test_both_lists_of_build_packages_agree():
         return set(text.replace(",", " ").split())
 
     assert names("debian/control", r"debhelper-compat \(.*?\)(.*?)\n\S") \
-        == names("devtools/install-packages", r'\[build\]="(.*?)"') - {"libc6-dev", "ninja-build"}
+        == names("devtools/install-packages", r'\[build\]="(.*?)"') \
+        - {"binutils", "libc6-dev", "ninja-build"}
 
 
 def test_a_clone_has_all_that_the_build_needs(tmp_path):
